@@ -12,8 +12,8 @@ import time
 import numpy as np
 from common import in_new_process, print_machine, print_table, resident_megabytes
 
+from lengthgen.runs.stored import StoredMethod, restore_predictor
 from lengthgen.store.folders import RunFolder
-from lengthgen.study.stored import StoredMethod, restore_predictor
 
 sys.set_int_max_str_digits(0)
 

@@ -15,16 +15,16 @@ from transformers import AutoModelForCausalLM
 
 import lengthgen as lg
 from lengthgen.pretrained.loading import load_pretrained
-from lengthgen.pretrained.methods import METHODS
+from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.probe.passages import select
-from lengthgen.tasks.text.tokenizers import Pretrained
+from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 MODEL = "EleutherAI/pythia-70m"
 
 
 def load(length):
     model, tokenizer = load_pretrained(MODEL, "cpu", "fp32", trust_code=False)
-    passage = select("sample", "text", Pretrained(tokenizer.backend_tokenizer), length + 1, 1).documents[0][0]
+    passage = select("sample", "text", HFTokenizer(tokenizer.backend_tokenizer), length + 1, 1).documents[0][0]
     return model, torch.from_numpy(passage.tokens)[None]
 
 
@@ -43,7 +43,7 @@ def speed():
 
 
 def memory():
-    print_table(["32,768 tokens", "peak GB"], [[name, in_new_process("--peak", name)] for name in METHODS.kinds])
+    print_table(["32,768 tokens", "peak GB"], [[name, in_new_process("--peak", name)] for name in EXTENSIONS.kinds])
 
 
 def agreement():

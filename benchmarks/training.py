@@ -11,8 +11,8 @@ from common import print_machine, print_table, race
 from torch.nn.functional import cross_entropy
 from x_transformers import Decoder, TransformerWrapper
 
-from lengthgen.study.setup import Setup
-from lengthgen.training.trainer import Trainer
+from lengthgen.runs.spec import TrainingSpec
+from lengthgen.training.step import Trainer
 
 BATCH, STEPS = 100, 3
 
@@ -25,7 +25,7 @@ def ours(one_length=False):
         "model": {"layers": 1, "heads": 4, "width": 512, "feed_forward": 2048},
         "train": {"batch_size": BATCH, "learning_rate": 1e-4},
     }
-    setup = Setup.read(table, Path())
+    setup = TrainingSpec.read(table, Path())
     task = setup.task.build()
     setup = setup.settle(task.footprint(None), task.footprint(None))
     return Trainer(setup.build(task.vocabulary), task, setup.ids.build(), setup.train, 0, 0)

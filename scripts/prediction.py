@@ -19,6 +19,6 @@ if __name__ == "__main__":
         for method in read_study_result(StudyFolder.open(folder)).methods:
             methods.setdefault(method.name, method)
     with style.drawing():
-        table, picture = prediction(list(methods.values()))
+        table, rendered = prediction(list(methods.values()))
     show_table(table)
-    Path(sys.argv[1]).write_bytes(picture.svg)
+    Path(sys.argv[1]).write_bytes(rendered.svg)

@@ -2,15 +2,15 @@
 
 from lengthgen import recipes
 from lengthgen.cli.catalogue import families, options_of
-from lengthgen.encodings.rope_scaling import Scaling
+from lengthgen.encodings.rope_scaling import RopeScaling
 from lengthgen.encodings.rotation import Rotation
 from lengthgen.tasks.arithmetic import Arithmetic
-from lengthgen.tasks.layout import BuiltIn
+from lengthgen.tasks.assembly import BuiltInTask
 
 SHARED = {
-    "tasks": {"All but text": BuiltIn.Config, "addition and multiplication": Arithmetic.Config},
+    "tasks": {"All but text": BuiltInTask.Config, "addition and multiplication": Arithmetic.Config},
     "encodings": {"rope and xpos": Rotation.Config},
-    "scalings": {"All scalings": Scaling.Config},
+    "scalings": {"All scalings": RopeScaling.Config},
 }
 
 

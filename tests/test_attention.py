@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import lengthgen as lg
 from lengthgen.attention import kernels
-from lengthgen.attention.entry import attend_tiled
-from lengthgen.diagnostics.contract import SMALL
+from lengthgen.attention.api import attend_tiled
+from lengthgen.verify.contract import SMALL
 
 
 def unit_scores(encoding, ids, dtype=torch.float32):

@@ -14,8 +14,8 @@ import torch
 from conftest import EXAMPLES, command, write_study
 
 import lengthgen as lg
-from lengthgen.diagnostics.contexts import Context, Window, contexts_of, enumerate_contexts
 from lengthgen.tasks import TASKS, Size
+from lengthgen.verify.contexts import Context, ContextWindow, contexts_of, enumerate_contexts
 
 sys.set_int_max_str_digits(0)
 pytestmark = pytest.mark.xdist_group("adder")
@@ -53,16 +53,16 @@ def adversarial(kind, rng):
 @pytest.mark.parametrize(
     ("kind", "window"),
     [
-        ("addition", Window(0, 1, 1)),
-        ("addition", Window(1, 0, 0)),
-        ("multiplication", Window(0, 1, 2)),
-        ("multiplication", Window(1, 1, 1)),
-        ("copy", Window(0, 1, 1)),
-        ("copy", Window(0, 0, 1)),
-        ("reverse", Window(1, 0, 1)),
-        ("reverse", Window(2, 1, 0)),
-        ("parity", Window(0, 1, 1)),
-        ("parity", Window(3, 3, 0)),
+        ("addition", ContextWindow(0, 1, 1)),
+        ("addition", ContextWindow(1, 0, 0)),
+        ("multiplication", ContextWindow(0, 1, 2)),
+        ("multiplication", ContextWindow(1, 1, 1)),
+        ("copy", ContextWindow(0, 1, 1)),
+        ("copy", ContextWindow(0, 0, 1)),
+        ("reverse", ContextWindow(1, 0, 1)),
+        ("reverse", ContextWindow(2, 1, 0)),
+        ("parity", ContextWindow(0, 1, 1)),
+        ("parity", ContextWindow(3, 3, 0)),
     ],
     ids=str,
 )
@@ -79,7 +79,7 @@ def test_the_enumeration_holds_every_context_met(kind, window):
 
 
 def test_the_enumeration_holds_nothing_else():
-    task, window = make("parity"), Window(1, 2, 0)
+    task, window = make("parity"), ContextWindow(1, 2, 0)
     problems = ["".join(bits) for n in range(1, 9) for bits in product("01", repeat=n)]
     met = {context for problem in problems for context in masked_contexts(task, task.pose(problem), window)}
     assert met == set(enumerate_contexts(task.columns(), window))

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lengthgen as lg
-from lengthgen.attention.entry import attend_tiled
+from lengthgen.attention.api import attend_tiled
 from lengthgen.attention.loop import Tiling
-from lengthgen.diagnostics.contract import PATTERNS, SMALL, WHOLE, run_contract
 from lengthgen.encodings import ENCODINGS
 from lengthgen.encodings.rope_scaling import SCALINGS
-from lengthgen.patterns import PATTERNS as PATTERN_KINDS
+from lengthgen.patterns import PATTERNS
+from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL, WHOLE, run_contract
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
@@ -33,7 +33,7 @@ def test_the_cases_cover_every_kind():
     entries = [case for case in formulas.CASES.values() if isinstance(case, dict)]
     assert {entry["kind"] for entry in entries} == set(ENCODINGS.kinds)
     assert {entry["scaling"]["kind"] for entry in entries if "scaling" in entry} == set(SCALINGS.kinds)
-    assert {rule["kind"] for rule in PATTERNS.values()} == set(PATTERN_KINDS.kinds)
+    assert {rule["kind"] for rule in CHECKED_PATTERNS.values()} == set(PATTERNS.kinds)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -42,7 +42,7 @@ def test_the_contract_holds(case, device):
     assert [finding for finding in run_contract(build(case), device) if finding.fault] == []
 
 
-@pytest.mark.parametrize("rule", PATTERNS)
+@pytest.mark.parametrize("rule", CHECKED_PATTERNS)
 @pytest.mark.parametrize("case", formulas.CASES)
 def test_outputs_and_gradients_equal_the_formula(case, rule):
     n, options, encoding = 23, formulas.CASES[case], build(case).double()
@@ -53,10 +53,10 @@ def test_outputs_and_gradients_equal_the_formula(case, rule):
     if rule != "window with sinks":
         layouts += [torch.randint(1, 4, (n,)).cumsum(0), torch.randint(0, 7, (n,))]
     for ids in layouts:
-        wanted = formulas.attention(options, encoding, PATTERNS[rule], q[0], k[0], v[0], ids, hidden[0])
+        wanted = formulas.attention(options, encoding, CHECKED_PATTERNS[rule], q[0], k[0], v[0], ids, hidden[0])
         wanted_gradients = torch.autograd.grad(wanted, leaves, direction, materialize_grads=True)
         for tiling in (WHOLE, SMALL):
-            pattern = lg.pattern(PATTERNS[rule])
+            pattern = lg.pattern(CHECKED_PATTERNS[rule])
             found = attend_tiled(q, k, v, encoding, pattern, ids[None], None, None, None, hidden, tiling)[0]
             torch.testing.assert_close(found, wanted, atol=1e-10, rtol=0)
             gradients = torch.autograd.grad(found, leaves, direction, materialize_grads=True)
@@ -65,7 +65,7 @@ def test_outputs_and_gradients_equal_the_formula(case, rule):
 
 @given(
     case=st.sampled_from(sorted(formulas.CASES)),
-    rule=st.sampled_from(sorted(PATTERNS)),
+    rule=st.sampled_from(sorted(CHECKED_PATTERNS)),
     real=st.lists(st.lists(st.booleans(), min_size=14, max_size=14), min_size=1, max_size=3),
     queries=st.integers(1, 14),
     kv_heads=st.sampled_from([1, 2, 4]),
@@ -79,7 +79,7 @@ def test_any_padding_grouping_and_tiling(case, rule, real, queries, kv_heads, ro
     for tensor in (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), hidden):
         tensor[~real] = torch.nan
     tiling = Tiling(values=2000, rows=rows, kept=0, gather_from=0)
-    pattern = lg.pattern(PATTERNS[rule])
+    pattern = lg.pattern(CHECKED_PATTERNS[rule])
     found = attend_tiled(q[:, :, -queries:], k, v, encoding, pattern, None, None, real, None, hidden, tiling)
     for row, keep in enumerate(real):
         wanted = torch.zeros(4, 14, 8, dtype=torch.float64)
@@ -87,7 +87,7 @@ def test_any_padding_grouping_and_tiling(case, rule, real, queries, kv_heads, ro
             alone = (x[row][:, keep].repeat_interleave(4 // x.shape[1], 0) for x in (q, k, v))
             ids = torch.arange(int(keep.sum()))
             wanted[:, keep] = formulas.attention(
-                formulas.CASES[case], encoding, PATTERNS[rule], *alone, ids, hidden[row, keep]
+                formulas.CASES[case], encoding, CHECKED_PATTERNS[rule], *alone, ids, hidden[row, keep]
             )
         torch.testing.assert_close(found[row], wanted[:, -queries:], atol=1e-10, rtol=0)
 

@@ -10,13 +10,13 @@ from conftest import command, write_study
 from test_model import trainer_for
 
 import lengthgen as lg
-from lengthgen.attention.entry import attend_tiled
-from lengthgen.diagnostics.attention import LayerWatch, resolution
-from lengthgen.diagnostics.contract import PATTERNS, SMALL, WHOLE
+from lengthgen.attention.api import attend_tiled
 from lengthgen.diagnostics.diagnosis import diagnose
 from lengthgen.diagnostics.receptive_field import tokens_holding
-from lengthgen.evaluation import Predictor
+from lengthgen.diagnostics.resolution import AttentionStatistics, resolution
+from lengthgen.evaluation import DecoderPredictor
 from lengthgen.tasks import Size
+from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL, WHOLE
 
 
 def test_known_resolutions():
@@ -33,7 +33,7 @@ def test_the_field_is_the_fewest_tokens_that_hold_over_the_share():
 def specimen(count=3, **method):
     trainer = trainer_for(**method)
     sequences = trainer.task.test_batch(np.random.default_rng(0), count, Size(8), False)
-    return Predictor(trainer.decoder.eval(), trainer.scheme), sequences
+    return DecoderPredictor(trainer.decoder.eval(), trainer.scheme), sequences
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def specimen(count=3, **method):
 )
 def test_the_gradient_is_exactly_zero_beyond_the_theoretical_field(layers, pattern, field):
     model, sequences = specimen(encoding="rope", pattern=pattern, model={"layers": layers})
-    norms = model.sensitivity(sequences, np.random.default_rng(0))
+    norms = model.input_gradient_norms(sequences, np.random.default_rng(0))
     assert (norms[:, :-field] == 0).all()
     assert (norms[:, -field:] > 0).all()
     found = diagnose(model, sequences)
@@ -75,16 +75,21 @@ def test_gradient_shares_follow_the_definition():
 def test_tiled_statistics_equal_dense_ones(rule, tiling, skip_first):
     n = 21
     q, k, v = torch.randn(3, 1, 2, n, 4)
-    watch, encoding = LayerWatch(n, skip_first, keep_map=True), lg.encoding("alibi", heads=2, head_dim=4, equal=1)
-    attend_tiled(q, k, v, encoding, lg.pattern(PATTERNS[rule]), None, None, None, None, None, tiling, observer=watch)
-    seen = formulas.mask(PATTERNS[rule], torch.arange(n))
+    statistics, encoding = (
+        AttentionStatistics(n, skip_first, keep_map=True),
+        lg.encoding("alibi", heads=2, head_dim=4, equal=1),
+    )
+    attend_tiled(
+        q, k, v, encoding, lg.pattern(CHECKED_PATTERNS[rule]), None, None, None, None, None, tiling, observer=statistics
+    )
+    seen = formulas.mask(CHECKED_PATTERNS[rule], torch.arange(n))
     scores = q[0] @ k[0].mT / 2 - (torch.arange(n)[:, None] - torch.arange(n)) / 2
     weights = scores.masked_fill(~seen, -math.inf).softmax(-1)
     seen[:, 0] &= not skip_first
     means = [scores.masked_fill(~seen, math.nan).diagonal(-t, 1, 2).nanmean(-1) for t in range(n)]
-    np.testing.assert_allclose(watch.mean_scores(), torch.stack(means, 1), atol=1e-5)
-    np.testing.assert_allclose(watch.mean_entropy(), -weights.xlogy(weights).sum(-1), atol=1e-5)
-    np.testing.assert_allclose(watch.weights(), weights, atol=1e-6)
+    np.testing.assert_allclose(statistics.mean_scores(), torch.stack(means, 1), atol=1e-5)
+    np.testing.assert_allclose(statistics.mean_entropy(), -weights.xlogy(weights).sum(-1), atol=1e-5)
+    np.testing.assert_allclose(statistics.weights(), weights, atol=1e-6)
 
 
 def test_curves_before_training():

@@ -7,10 +7,10 @@ import sys
 import pytest
 from conftest import ROOT
 
+from lengthgen.devices import Hardware
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
-from lengthgen.study.hardware import Hardware
-from lengthgen.study.plan import Plan
+from lengthgen.study.plan import StudyPlan
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -32,7 +32,7 @@ def test_python_examples_run(code, tmp_path, monkeypatch):
 @pytest.mark.parametrize("text", blocks("toml"))
 def test_study_files_are_valid(text, tmp_path):
     (tmp_path / "study.toml").write_text(text, "utf-8")
-    assert Plan(read_study(tmp_path / "study.toml"), StudyFolder(tmp_path / "out"), None, Hardware("cpu")).runs
+    assert StudyPlan(read_study(tmp_path / "study.toml"), StudyFolder(tmp_path / "out"), None, Hardware("cpu")).runs
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

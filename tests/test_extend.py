@@ -10,7 +10,7 @@ from transformers import AttentionInterface, LlamaForCausalLM
 
 import lengthgen as lg
 from lengthgen.attention import loop
-from lengthgen.pretrained.methods import METHODS
+from lengthgen.pretrained.methods import EXTENSIONS
 
 LENGTH = 4 * TRAINED
 L, W, G = TRAINED, TRAINED // 4, 11  # (32 - 8) × 11 + 8 is the first reach of at least 256
@@ -91,7 +91,7 @@ def test_scalings_match_a_model_built_with_that_config(family, method, entry):
     model, x = tiny(family), tokens(LENGTH)
     stock, channels = model.config.rope_parameters, 2 * len(model.base_model.rotary_emb.inv_freq)
     entry = {"rope_theta": stock["rope_theta"] * 4 ** (channels / (channels - 2))} if entry is None else entry
-    offered = METHODS.choose(method).build(TRAINED, LENGTH).rope_parameters(stock, channels) or stock
+    offered = EXTENSIONS.choose(method).build(TRAINED, LENGTH).rope_parameters(stock, channels) or stock
     with lg.extend(model, method, length=LENGTH):
         found = model(x).logits
     for parameters in (stock | entry, offered):
@@ -114,7 +114,7 @@ def generated(model, x, mask=None, **options):
     return torch.stack(output.logits, 1)
 
 
-@pytest.mark.parametrize("method", METHODS.kinds)
+@pytest.mark.parametrize("method", EXTENSIONS.kinds)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cache_and_padding_change_nothing(family, method):
     model, long, short = tiny(family), tokens(45), tokens(TRAINED - 4)  # one crosses the trained length
@@ -161,7 +161,7 @@ def inner_state(model):
     return hooks, [(sorted(vars(part)), part.training) for part in model.modules()], model.config.to_dict()
 
 
-@pytest.mark.parametrize("method", METHODS.kinds)
+@pytest.mark.parametrize("method", EXTENSIONS.kinds)
 def test_it_is_undone_exactly_and_touches_no_other_model(method):
     model, x = tiny("llama").train(), tokens(LENGTH)
     sibling = LlamaForCausalLM(model.config)
@@ -193,10 +193,10 @@ def test_settings_follow_from_the_length_and_can_be_overridden():
             lg.extend(model, method, **{"length": LENGTH} | options)
 
 
-@pytest.mark.parametrize("method", METHODS.kinds)
+@pytest.mark.parametrize("method", EXTENSIONS.kinds)
 def test_what_a_method_claims_to_leave_alone(method):
     """`probe` reuses the stock model's scores on that claim."""
-    model, chosen = tiny("llama"), METHODS.choose(method).build(TRAINED, LENGTH)
+    model, chosen = tiny("llama"), EXTENSIONS.choose(method).build(TRAINED, LENGTH)
     count = max((n for n in range(2, 50) if chosen.leaves_alone(n)), default=None)
     x = tokens(count or 2)
     stock = model(x).logits

@@ -8,17 +8,18 @@ import pytest
 import torch
 from torch.nn import functional
 
-from lengthgen.evaluation import Predictor, predictor
+from lengthgen.devices import seeded
+from lengthgen.evaluation import DecoderPredictor, predictor
 from lengthgen.evaluation.decoding import decode
-from lengthgen.study.setup import Setup
+from lengthgen.runs.spec import TrainingSpec
 from lengthgen.tasks import Size
 from lengthgen.training.config import TrainConfig
-from lengthgen.training.trainer import Trainer, seeded
+from lengthgen.training.step import Trainer
 
 
 def trainer_for(init_seed=0, data_seed=0, **table):
     table = {"task": "addition", **table, "model": {"width": 16, "heads": 2, **table.get("model", {})}}
-    setup = Setup.read(table, Path())
+    setup = TrainingSpec.read(table, Path())
     task = setup.task.build()
     setup = setup.settle(task.footprint(None), task.footprint(Size(30)))
     with seeded(init_seed):
@@ -118,7 +119,7 @@ def test_decoding_and_scoring_in_pieces_equal_a_full_pass(method, monkeypatch):
     trainer = trainer_for(**method)
     with torch.no_grad():
         trainer.decoder.head.weight[0] = 0  # EOS would end the comparison early
-    model = Predictor(trainer.decoder.eval(), trainer.scheme)
+    model = DecoderPredictor(trainer.decoder.eval(), trainer.scheme)
     frame = trainer.task.test_batch(np.random.default_rng(0), 1, Size(6), False)
     whole = model.predict(frame, np.random.default_rng(0))
     monkeypatch.setattr(predictor, "_PIECE", 4)

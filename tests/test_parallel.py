@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lengthgen as lg
+from lengthgen.runs.stored import StoredMethod
 from lengthgen.store.folders import RunFolder
 from lengthgen.study.slurm_config import SlurmConfig
-from lengthgen.study.stored import StoredMethod
-from lengthgen.training.trainer import Trainer
+from lengthgen.training.step import Trainer
 
 pytestmark = pytest.mark.xdist_group("parallel")
 STUDY = """lengths = [9]
@@ -53,7 +53,7 @@ def test_two_ranks_equal_one_although_their_targets_differ(tmp_path):
         torch.testing.assert_close(load_file(one.weights), load_file(two.weights), atol=1e-5, rtol=0)
 
     stored = StoredMethod(two, None, trust_code=False)
-    setup = stored.method.setup
+    setup = stored.method.training
     trainer = Trainer(setup.build(stored.task.vocabulary), stored.task, setup.ids.build(), setup.train, 0, 0)
     scored = trainer.batch_at(0).scored
     assert scored[::2].sum() != scored[1::2].sum()

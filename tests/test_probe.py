@@ -18,19 +18,19 @@ from transformers import AutoModelForCausalLM
 import lengthgen as lg
 from lengthgen.errors import InputError
 from lengthgen.pretrained.loading import load_pretrained
-from lengthgen.pretrained.methods import METHODS
+from lengthgen.pretrained.methods import EXTENSIONS
+from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.pretrained.self_check import SelfCheck
-from lengthgen.pretrained.subject import Subject
 from lengthgen.probe import verdict
-from lengthgen.probe.findings import Findings
 from lengthgen.probe.passages import select
-from lengthgen.probe.retrieval import quizzes, write_prompt
+from lengthgen.probe.results import ProbeResult
+from lengthgen.probe.retrieval import retrieval_prompts, write_prompt
 from lengthgen.store.folders import ProbeFolder
 from lengthgen.tasks import Sequences
-from lengthgen.tasks.text.tokenizers import Pretrained
+from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 pytestmark = pytest.mark.xdist_group("probe")
-BYTES = Pretrained(byte_tokenizer().backend_tokenizer)
+BYTES = HFTokenizer(byte_tokenizer().backend_tokenizer)
 
 
 def document(seed, size=1100):
@@ -103,7 +103,7 @@ def test_the_default_probe_screens_reports_and_resumes(texts, tmp_path):
     screened = {result["method"] for result in record["results"] if result["measure"] == "screening"}
     assert len(screened) == 10
     assert len(record["shown"]) == 5
-    screening = {name: Findings(ProbeFolder(out)).loss(name, 1024, "screening") for name in screened}
+    screening = {name: ProbeResult(ProbeFolder(out)).loss(name, 1024, "screening") for name in screened}
     assert screening[record["chosen"]] == pytest.approx(min(screening.values()), abs=1e-5)  # ntk and dynamic tie
     for metric in ("passkey", "passkey_gain", "receptive_field", "resolution"):
         assert {method for method, _ in values(out, metric)} == set(record["shown"])
@@ -117,7 +117,7 @@ def test_the_default_probe_screens_reports_and_resumes(texts, tmp_path):
 
     model = AutoModelForCausalLM.from_pretrained(folder)
     names = {"model": model, "inputs": {"inputs": torch.ones(1, 300, dtype=torch.long), "max_new_tokens": 2}}
-    exec(verdict.usage(Findings(ProbeFolder(out))), names)
+    exec(verdict.usage(ProbeResult(ProbeFolder(out))), names)
     assert names["output"].shape == (1, 302)
 
     before = (out / "results.csv").read_bytes()
@@ -138,9 +138,11 @@ def test_order_changes_nothing_even_for_a_model_that_remembers(texts, tmp_path):
         assert probe(folder, texts, tmp_path / out, *asked).code == 0
     assert (tmp_path / "a/results.csv").read_bytes() == (tmp_path / "b/results.csv").read_bytes()
 
-    subject = Subject(SelfCheck(tiny("llama", rope_parameters=rope)), METHODS.choose("stock").build(TRAINED, 128))
+    predictor = HFPredictor(
+        SelfCheck(tiny("llama", rope_parameters=rope)), EXTENSIONS.choose("stock").build(TRAINED, 128)
+    )
     inputs = [Sequences(np.arange(n)[None], *np.ones((2, 1, n), bool)) for n in (48, 128, 48)]
-    first, _, again = (subject.predict(one, None).loss for one in inputs)
+    first, _, again = (predictor.predict(one, None).loss for one in inputs)
     assert (first == again).all()
 
 
@@ -159,7 +161,7 @@ def test_gpt2_gets_the_measurements_and_truncation(texts, tmp_path):
 def test_the_receptive_field_of_a_window(llama, texts, tmp_path):
     asked = ["window.size=4", "--methods", "window", "--lengths", 64, "--measure", "diagnostics"]
     assert probe(llama, texts, tmp_path, *asked).code == 0
-    (found,) = Findings(ProbeFolder(tmp_path)).results("diagnosis", "window", 64)
+    (found,) = ProbeResult(ProbeFolder(tmp_path)).results("diagnosis", "window", 64)
     assert found["theoretical_field"] == 7
     assert found["cumulative_gradient"][6] == 1 > found["cumulative_gradient"][5]
 
@@ -228,19 +230,19 @@ def test_passages_depend_on_contents_alone_and_screening_gets_other_documents(te
 
 def test_prompts_have_their_size_and_their_needles_whole():
     filler = BYTES.encode("x" * 600)[0]
-    for quiz in (quiz for some in quizzes(3).values() for quiz in some):
-        tokens, answers = write_prompt(quiz, filler, BYTES, 500)
+    for prompt in (prompt for some in retrieval_prompts(3).values() for prompt in some):
+        tokens, answers = write_prompt(prompt, filler, BYTES, 500)
         text = byte_tokenizer().decode(tokens)
         assert len(tokens) == 500
-        for needle, answer in zip(quiz.asked, answers, strict=True):
+        for needle, answer in zip(prompt.asked, answers, strict=True):
             assert byte_tokenizer().decode(tokens[answer]) == f" {needle.value}"
             assert text.count(needle.answer) == 2
             assert text[: text.index(needle.answer)].count("x") == text.count("x") * needle.depth // 100
-            control = byte_tokenizer().decode(write_prompt(quiz.without_needles(), filler, BYTES, 500)[0])
+            control = byte_tokenizer().decode(write_prompt(prompt.without_needles(), filler, BYTES, 500)[0])
             assert control.count(needle.answer) == 1
-            assert control.count(needle.question) == 1 + (len(quiz.hidden) > 1)
+            assert control.count(needle.question) == 1 + (len(prompt.hidden) > 1)
         with pytest.raises(InputError):
-            write_prompt(quiz, filler, BYTES, 8)
+            write_prompt(prompt, filler, BYTES, 8)
 
 
 def findings_with(tmp_path, losses):
@@ -254,7 +256,7 @@ def findings_with(tmp_path, losses):
     methods = {name: {"settings": {}, "sees_all": True, "follows_length": False} for name in losses}
     record = {"claimed": 64, "trained": 64, "reference": 64, "lengths": [16, 32, 64, 128], "methods": methods}
     ProbeFolder(tmp_path).write_manifest(record | {"shown": list(losses), "chosen": "yarn", "results": results})
-    return dict(verdict.sentences(Findings(ProbeFolder(tmp_path))))
+    return dict(verdict.sentences(ProbeResult(ProbeFolder(tmp_path))))
 
 
 def test_the_verdict_follows_from_the_numbers(tmp_path):
@@ -277,7 +279,7 @@ def test_real_models(name):
         if "hub" not in str(error):
             raise
         pytest.skip(str(error))
-    passage = select("sample", "text", Pretrained(tokenizer.backend_tokenizer), 385, 1).documents[0][0]
+    passage = select("sample", "text", HFTokenizer(tokenizer.backend_tokenizer), 385, 1).documents[0][0]
     x = torch.from_numpy(passage.tokens)[None]
 
     def loss(model):

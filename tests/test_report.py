@@ -9,7 +9,7 @@ from lengthgen.report import figures, seed_tables, style, tables
 from lengthgen.report.prediction import prediction
 from lengthgen.report.results import MethodResult, RunResult
 from lengthgen.store.folders import RunFolder
-from lengthgen.store.records import Cell, Scores, Status
+from lengthgen.store.records import LengthScores, RunScores, RunStatus
 
 LENGTHS = (10, 20, 40)
 
@@ -26,15 +26,15 @@ def method(curves, metric="exact_match", name="m", seeds=None):
     }
     runs = []
     for n, curve in enumerate(curves):
-        scores = Scores({})
+        scores = RunScores({})
         for length, value in zip(LENGTHS, () if isinstance(curve, str) else curve, strict=False):
             cell = (
-                Cell(length, out_of_range="too long")
+                LengthScores(length, out_of_range="too long")
                 if value is None
-                else Cell(length, metrics={metric: value}, baseline=20)
+                else LengthScores(length, metrics={metric: value}, baseline=20)
             )
             scores.cells[length, None] = cell
-        status = Status(curve if isinstance(curve, str) else "done")
+        status = RunStatus(curve if isinstance(curve, str) else "done")
         runs.append(RunResult(*(seeds[n] if seeds else (n, n)), RunFolder(Path("none")), status, scores))
     return MethodResult(name, entry, runs)
 

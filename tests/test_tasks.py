@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lengthgen as lg
-from lengthgen.diagnostics.nope_bound import nope_bound
 from lengthgen.ids import IDS
 from lengthgen.tasks import TASKS, Size, numbers
+from lengthgen.theory.nope_bound import nope_bound
 
 sys.set_int_max_str_digits(0)
 FORMATS = [

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 import lengthgen as lg
 from lengthgen.evaluation import EvalConfig
-from lengthgen.evaluation.perplexity import Perplexity
+from lengthgen.evaluation.perplexity import PerplexityEvaluator
 from lengthgen.evaluation.predictor import Prediction
 from lengthgen.tasks import TASKS, Size
 from lengthgen.tasks.text import documents
@@ -169,7 +169,7 @@ class LossIsTheToken:
 def ten_digits(tmp_path, bos, **options):
     (tmp_path / "a.txt").write_text("x" * 10 + "0123456789")
     task, _ = prepared(tmp_path, "a.txt", held_out=0.5, bos=bos)
-    return Perplexity(task, EvalConfig(lengths=[4, 9 + bos], **options))
+    return PerplexityEvaluator(task, EvalConfig(lengths=[4, 9 + bos], **options))
 
 
 def test_chunks_weigh_every_target_equally(tmp_path):
@@ -192,10 +192,10 @@ def test_every_chunk_starts_with_bos_and_each_token_is_a_target_once(tmp_path):
 
 
 def test_fixed_targets_are_the_same_at_every_length(tmp_path):
-    exam = ten_digits(tmp_path, bos=True, targets=2)
+    evaluator = ten_digits(tmp_path, bos=True, targets=2)
     for length in (4, 10):
         model = LossIsTheToken()
-        cell = exam.score(model, Size(length))
+        cell = evaluator.score(model, Size(length))
         assert len(model.inputs[0]) == length
         assert math.log(cell.metrics["perplexity"]) == pytest.approx(8.5)
         assert cell.metrics["bits_per_byte"] == pytest.approx(8.5 / math.log(2))
@@ -205,7 +205,9 @@ def test_windows_lie_in_held_out_documents_and_share_no_target(tmp_path):
     write_folder(tmp_path / "books")
     task, _ = prepared(tmp_path, "books", held_out=0.3)
     for examples in (7, 10_000):
-        exam = Perplexity(task, EvalConfig(lengths=[8, 100], targets=4, examples=examples))
-        assert len(exam.ends) == 7 or 100 < len(exam.ends) < examples
-        assert np.diff(np.sort(exam.ends)).min() >= 4
-        assert all(any(start + 100 <= end <= start + size for start, size in task.corpus.test) for end in exam.ends)
+        evaluator = PerplexityEvaluator(task, EvalConfig(lengths=[8, 100], targets=4, examples=examples))
+        assert len(evaluator.ends) == 7 or 100 < len(evaluator.ends) < examples
+        assert np.diff(np.sort(evaluator.ends)).min() >= 4
+        assert all(
+            any(start + 100 <= end <= start + size for start, size in task.corpus.test) for end in evaluator.ends
+        )

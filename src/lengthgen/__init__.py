@@ -10,14 +10,14 @@ from lengthgen.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lengthgen.attention import Cache, Encoding, attend
-    from lengthgen.diagnostics.curves import score_curve
     from lengthgen.encodings import encoding
     from lengthgen.errors import InputError
     from lengthgen.patterns import pattern
     from lengthgen.pretrained.extension import extend
+    from lengthgen.runs.loading import load
     from lengthgen.spec import Spec
-    from lengthgen.study.loading import load
     from lengthgen.tasks import Column, Columns, Example, Task
+    from lengthgen.theory.curves import score_curve
     from lengthgen.workflow import run
 
 __all__ = [
@@ -51,10 +51,10 @@ _HOMES = {
     "attend": "attention",
     "encoding": "encodings",
     "extend": "pretrained.extension",
-    "load": "study.loading",
+    "load": "runs.loading",
     "pattern": "patterns",
     "run": "workflow",
-    "score_curve": "diagnostics.curves",
+    "score_curve": "theory.curves",
 }
 
 

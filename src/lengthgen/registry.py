@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, Generic, Self, TypeVar
 
 from lengthgen.errors import InputError, describe, shorten, suggest
-from lengthgen.spec import Extent, Spec
+from lengthgen.spec import Spec, StudySizes
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class Choice(Generic[T]):
         factory: Any = self.cls
         return factory(self.config, *arguments)
 
-    def fill(self, extent: Extent) -> Self:
+    def fill(self, extent: StudySizes) -> Self:
         return replace(self, config=self.config.fill(extent))
 
     def dump(self) -> dict[str, Any]:

@@ -37,7 +37,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True)
-class Extent:
+class StudySizes:
     """What a study knows about its inputs. Options left open take their defaults from it."""
 
     train_tokens: int
@@ -66,7 +66,7 @@ class Spec(BaseModel):
         except ValidationError as error:
             raise cls._explain(error) from None
 
-    def fill(self, extent: Extent) -> Self:
+    def fill(self, extent: StudySizes) -> Self:
         """Settle the options whose defaults depend on the study."""
         return self
 

@@ -11,13 +11,13 @@ import lengthgen as lg
 from lengthgen.attention import Shape, Tile, Tokens
 from lengthgen.cli import app
 from lengthgen.cli.catalogue import families
-from lengthgen.diagnostics.curves import ScoreCurve
 from lengthgen.diagnostics.diagnosis import Diagnosis
 from lengthgen.pretrained.extension import Extension
 from lengthgen.recipes import names as recipe_names
-from lengthgen.spec import Extent
+from lengthgen.runs.loading import Model
+from lengthgen.spec import StudySizes
 from lengthgen.study.file import read_study
-from lengthgen.study.loading import Model
+from lengthgen.theory.curves import ScoreCurve
 from lengthgen.workflow import Results
 
 # Objects that a program gets from the library, or that its hooks are given. It never builds them.
@@ -30,7 +30,7 @@ HANDED = {
     "shape": Shape,
     "tile": Tile,
     "tile.keys": Tokens,
-    "extent": Extent,
+    "extent": StudySizes,
 }
 REQUIRED = "required"
 

@@ -8,12 +8,11 @@ import pytest
 import torch
 from promises.pinned import STORED, pinned
 
-from lengthgen.evaluation import EvalConfig, exam_for
+from lengthgen.evaluation import EvalConfig, evaluator_for
 from lengthgen.evaluation.predictor import Prediction
 from lengthgen.ids import IDS
-from lengthgen.study.setup import Setup
+from lengthgen.runs.spec import TrainingSpec
 from lengthgen.tasks import TASKS, Size
-from lengthgen.training.trainer import Trainer, seeded
 
 TEXT = {"kind": "text", "path": str(STORED / "format-1/corpus.txt"), "train_length": 12}
 BATCHES = {
@@ -46,12 +45,11 @@ STEPS = 12
 def trainer_for(table, corpora):
     model = {"width": 16, "heads": 2} | table.get("model", {})
     train = {"steps": STEPS, "batch_size": 8, "learning_rate": 1e-2, "warmup": 2} | table.get("train", {})
-    setup = Setup.read(table | {"model": model, "train": train}, STORED / "half-finished-format-1")
+    setup = TrainingSpec.read(table | {"model": model, "train": train}, STORED / "half-finished-format-1")
     task = setup.task.build()
     task.prepare(Path(), corpora)
     setup = setup.settle(task.footprint(None), task.footprint(Size(16)))
-    with seeded(3):
-        return Trainer(setup.build(task.vocabulary), task, setup.ids.build(), setup.train, 3, 5)
+    return setup.trainer(task, 3, 5)
 
 
 def digest(batches):
@@ -73,9 +71,9 @@ def first_batches(name, corpora):
             tested.append(sequences.batch(trainer.scheme, rng, training=False))
             return Prediction(np.zeros(tested[-1].tokens.shape), sequences.tokens[:, 1:])
 
-    exam = exam_for(trainer.task)(trainer.task, EvalConfig(lengths=[16], examples=5, seed=7))
-    exam.score(Recorder(), Size(16))
-    diagnosed = exam.specimens(16, 3).batch(trainer.scheme, np.random.default_rng(0), training=False)
+    evaluator = evaluator_for(trainer.task)(trainer.task, EvalConfig(lengths=[16], examples=5, seed=7))
+    evaluator.score(Recorder(), Size(16))
+    diagnosed = evaluator.diagnosis_inputs(16, 3).batch(trainer.scheme, np.random.default_rng(0), training=False)
     return {"train": digest(map(trainer.batch_at, range(5))), "test": digest(tested), "diagnosed": digest([diagnosed])}
 
 

@@ -8,10 +8,10 @@ from conftest import command
 from promises.pinned import STORED, pinned
 from tiny_models import byte_tokenizer, tiny
 
+from lengthgen.devices import Hardware
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
-from lengthgen.study.hardware import Hardware
-from lengthgen.study.plan import Plan
+from lengthgen.study.plan import StudyPlan
 
 ENCODINGS = """none learned sinusoidal rope xpos alibi t5 kerple-log kerple-power sandwich smoothed-sandwich fire
     offset-table forgetting log-n""".split()  # noqa: SIM905
@@ -44,7 +44,7 @@ def score_files(folder):
         (folder / (STORED / source).name).write_bytes((STORED / source).read_bytes())
     (folder / "study.toml").write_text(STUDY, "utf-8")
     out = StudyFolder(folder / "out")
-    plan, found = Plan(read_study(folder / "study.toml"), out, None, Hardware("cpu")), {}
+    plan, found = StudyPlan(read_study(folder / "study.toml"), out, None, Hardware("cpu")), {}
     for name, entry in plan.entries.items():
         files = [out.run(seeds["run"])._scores_file(entry["settings"]) for seeds in entry["runs"]]
         found[name] = [file.relative_to(out.path).as_posix() for file in files]

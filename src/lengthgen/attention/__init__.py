@@ -4,17 +4,18 @@ Shapes throughout: `batch`, `heads`, `queries` or `keys` tokens, `dim` channels 
 An axis written `b` is the batch, or 1 where all rows agree.
 """
 
+from lengthgen.attention.api import attend
 from lengthgen.attention.cache import Cache
-from lengthgen.attention.encoding import Chain, Encoding, Shape
-from lengthgen.attention.entry import attend
+from lengthgen.attention.encoding import Encoding, EncodingChain, Shape
 from lengthgen.attention.pattern import Candidates, Pattern, Region
 from lengthgen.attention.tile import Tile, Tokens
 
 __all__ = [
     "Cache",
     "Candidates",
-    "Chain",
+    "CausalPattern",
     "Encoding",
+    "EncodingChain",
     "Pattern",
     "Region",
     "Shape",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lengthgen.attention.tile import Tile
-from lengthgen.spec import Extent, Spec
+from lengthgen.spec import Spec, StudySizes
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Encoding(nn.Module):
         """How far the IDs of a tile's queries may lie from its first, if `transform` has a limit."""
         return None
 
-    def warnings(self, extent: Extent) -> list[str]:
+    def warnings(self, extent: StudySizes) -> list[str]:
         """What a user should know about using these options on inputs of this extent."""
         return []
 
@@ -95,7 +95,7 @@ class Encoding(nn.Module):
         return getattr(type(self), hook) is not getattr(Encoding, hook)
 
 
-class Chain(Encoding):
+class EncodingChain(Encoding):
     """Several encodings, applied in order."""
 
     def __init__(self, members: Iterable[Encoding], shape: Shape) -> None:

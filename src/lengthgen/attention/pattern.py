@@ -80,3 +80,9 @@ class Pattern:
         if tile.keys.real is not None:
             visible = visible & tile.keys.real[:, None, :]
         return visible
+
+
+class CausalPattern(Pattern):
+    """Every earlier token, and the token itself."""
+
+    full = True

@@ -27,7 +27,7 @@ def families() -> dict[str, dict[str, tuple[str, "type[Spec]"]]]:
     from lengthgen.ids import IDS
     from lengthgen.model import ModelConfig
     from lengthgen.patterns import PATTERNS
-    from lengthgen.pretrained.methods import METHODS
+    from lengthgen.pretrained.methods import EXTENSIONS
     from lengthgen.study.slurm_config import SlurmConfig
     from lengthgen.tasks import TASKS
     from lengthgen.training.config import TrainConfig
@@ -38,7 +38,7 @@ def families() -> dict[str, dict[str, tuple[str, "type[Spec]"]]]:
         "encodings": ENCODINGS,
         "scalings": SCALINGS,
         "patterns": PATTERNS,
-        "extensions": METHODS,
+        "extensions": EXTENSIONS,
     }
     found = {
         family: {kind: (cls.__doc__.partition("\n")[0], cls.Config) for kind, cls in registry.kinds.items()}
@@ -122,7 +122,7 @@ def show(
     """
     import numpy as np
 
-    from lengthgen.ids import IDS, Layout
+    from lengthgen.ids import IDS, TokenLayout
     from lengthgen.tasks import TASKS, Size, Task
 
     if seed < 0 or (length is not None and not 1 <= length <= _MOST_SHOWN):
@@ -145,7 +145,7 @@ def show(
     with under("--ids"):
         choice = IDS.choose(ids or ("coupled" if footprint.places else "sequential"))
         scheme = choice.cls(choice.build().settle(footprint, footprint))
-    numbers = scheme.assign(Layout(example.real, example.places, example.digits), rng, training=False)[0].T
+    numbers = scheme.assign(TokenLayout(example.real, example.places, example.digits), rng, training=False)[0].T
     rows = {"token": names}
     rows |= {"ID" if len(numbers) == 1 else f"ID {n}": list(map(str, level)) for n, level in enumerate(numbers, 1)}
     rows["loss"] = ["^" if target else "" for target in example.target[0]]
@@ -190,22 +190,21 @@ def check(encoding: str, /, *options: str, device: str = "cpu") -> int:
         device: auto, cpu, cuda or cuda:N.
     """
     from lengthgen.cli.terminal import show_table
-    from lengthgen.diagnostics.contract import CHECKS, PATTERNS, SHAPE, run_contract
+    from lengthgen.devices import find_devices, seeded
     from lengthgen.encodings import ENCODINGS
     from lengthgen.report.tables import Table
-    from lengthgen.training.devices import find_devices
-    from lengthgen.training.trainer import seeded
+    from lengthgen.verify.contract import CHECKED_PATTERNS, CHECKS, SHAPE, run_contract
 
     choice = ENCODINGS.choose(_with_options(encoding, options))
     with seeded(0):
         built = choice.build(SHAPE)
-    findings, rows = run_contract(built, find_devices(device)[0]), []
+    results, rows = run_contract(built, find_devices(device)[0]), []
     for name, test in CHECKS.items():
-        faults = [finding for finding in findings if finding.check == name and finding.fault]
+        faults = [result for result in results if result.check == name and result.fault]
         detail = f"{faults[0].fault}; under {', '.join(fault.pattern for fault in faults)}" if faults else test.__doc__
         rows.append([name, "FAILED" if faults else "ok", shorten(str(detail), 400)])
-    show_table(Table(encoding, f"Patterns: {', '.join(PATTERNS)}.", ["check", "result", ""], rows, (0, 1, 2)))
-    return int(any(finding.fault for finding in findings))
+    show_table(Table(encoding, f"Patterns: {', '.join(CHECKED_PATTERNS)}.", ["check", "result", ""], rows, (0, 1, 2)))
+    return int(any(result.fault for result in results))
 
 
 def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int = 64, out: Path | None = None) -> None:
@@ -220,11 +219,11 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
     """
     from lengthgen.cli.runs import read_eval
     from lengthgen.cli.terminal import show_table
-    from lengthgen.diagnostics.curves import score_curve
+    from lengthgen.devices import seeded
     from lengthgen.encodings import encoding
+    from lengthgen.options import read_override
     from lengthgen.report.tables import Table
-    from lengthgen.study.tables import read_override
-    from lengthgen.training.trainer import seeded
+    from lengthgen.theory.curves import score_curve
 
     distances, found, rows = read_eval(length)["lengths"][-1], {}, []
     for text in encodings or _CURVES:
@@ -242,8 +241,8 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
         from lengthgen.report.page import save_picture
 
         with style.drawing():
-            save_picture(picture := score_curves(found), out)
-        print(f"Figure: {out / picture.name}.svg")
+            save_picture(rendered := score_curves(found), out)
+        print(f"Figure: {out / rendered.name}.svg")
 
 
 def nope_bound(*digits: int) -> None:
@@ -253,8 +252,8 @@ def nope_bound(*digits: int) -> None:
         digits: From 2 to 5. By default all.
     """
     from lengthgen.cli.terminal import show_table
-    from lengthgen.diagnostics import nope_bound as theory
     from lengthgen.report.tables import Table
+    from lengthgen.theory import nope_bound as theory
 
     bounds = {count: theory.nope_bound(count) for count in digits or range(2, 6)}
     rows = [
@@ -266,6 +265,6 @@ def nope_bound(*digits: int) -> None:
 def _with_options(kind: str, options: tuple[str, ...]) -> dict[str, Any]:
     from functools import reduce
 
-    from lengthgen.study.tables import merge, read_override
+    from lengthgen.options import merge, read_override
 
     return reduce(merge, map(read_override, options), {"kind": kind})

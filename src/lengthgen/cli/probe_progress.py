@@ -2,11 +2,11 @@
 
 import time
 
-from lengthgen.cli.terminal import LINE_SECONDS, Bars, duration
-from lengthgen.probe.runner import Watcher
+from lengthgen.cli.terminal import LINE_SECONDS, ProgressBars, duration
+from lengthgen.probe.runner import ProbeListener
 
 
-class Display(Bars, Watcher):
+class ProbeProgress(ProgressBars, ProbeListener):
     def begin(self, seconds: float, stored: int) -> None:
         resuming = f"resuming with {stored:,} stored measurements; " * bool(stored)
         self.notice(resuming + (f"this will take about {duration(seconds)}" if seconds else "nothing is left to do"))

@@ -47,24 +47,24 @@ def probe(
         trust_code: Run code that comes with the model.
         dry_run: Show the time that it would take, and stop.
     """
-    from lengthgen.cli.probe_progress import Display
-    from lengthgen.probe.design import Design, Options
-    from lengthgen.probe.runner import Runner
+    from lengthgen.cli.probe_progress import ProbeProgress
+    from lengthgen.devices import find_devices, without_denormals
+    from lengthgen.options import merge, read_override
+    from lengthgen.probe.plan import ProbeOptions, ProbePlan
+    from lengthgen.probe.runner import ProbeRunner
     from lengthgen.store.files import slug
     from lengthgen.store.folders import ProbeFolder
-    from lengthgen.study.tables import merge, read_override
-    from lengthgen.training.devices import find_devices, without_denormals
 
     listed = {"lengths": lengths, "methods": methods, "measure": measure}
-    options = Options.read(
+    options = ProbeOptions.read(
         {key: value and [part.strip() for part in value.split(",") if part.strip()] for key, value in listed.items()}
         | {"model": model, "text": text, "field": field, "documents": documents, "targets": targets, "trials": trials}
         | {"train_length": train_length, "dtype": dtype, "trust_code": trust_code}
         | {"settings": reduce(merge, map(read_override, settings), {})}
     )
     folder = ProbeFolder((out or Path("out") / f"probe-{slug(Path(model).name.lower())}").expanduser())
-    with without_denormals(), Display() as display:
-        runner = Runner(Design(options, find_devices(device)[0]), folder, display)
+    with without_denormals(), ProbeProgress() as display:
+        runner = ProbeRunner(ProbePlan(options, find_devices(device)[0]), folder, display)
         if dry_run:
             return runner.prepare()
         with folder.claimed():
@@ -78,11 +78,11 @@ def show_probe(folder: "ProbeFolder") -> None:
     from lengthgen.probe import tables, verdict
     from lengthgen.probe.page import publish
 
-    findings = publish(folder)
-    print(*(f"{heading}: {text}" for heading, text in verdict.sentences(findings)), sep="\n", end="\n\n")
-    if usage := verdict.usage(findings):
+    probe = publish(folder)
+    print(*(f"{heading}: {text}" for heading, text in verdict.sentences(probe)), sep="\n", end="\n\n")
+    if usage := verdict.usage(probe):
         print(usage, end="\n\n")
-    retrievals = [tables.retrieval(findings, task) for task in tables.TASKS]
-    for table in (tables.losses(findings), *retrievals, tables.diagnoses(findings), tables.costs(findings)):
+    retrievals = [tables.retrieval(probe, task) for task in tables.TASKS]
+    for table in (tables.losses(probe), *retrievals, tables.diagnoses(probe), tables.costs(probe)):
         show_table(table)
     print(f"Report: {folder.report}")

@@ -1,30 +1,40 @@
 """Live progress of a study: bars on a terminal, and a line now and then elsewhere."""
 
+import shlex
 import time
+from pathlib import Path
 from statistics import fmean
 
 from rich.progress import TaskID
 
-from lengthgen.cli.terminal import LINE_SECONDS, Bars, duration
-from lengthgen.store.records import Status
-from lengthgen.study.launcher import Watcher
+from lengthgen.cli.terminal import LINE_SECONDS, ProgressBars, duration
+from lengthgen.execution.listener import StudyListener
+from lengthgen.store.records import RunStatus
 
 
-def describe(status: Status, steps: int) -> str:
+def describe(status: RunStatus, steps: int) -> str:
     if status.state != "training":
         return ": ".join(filter(None, [status.state, status.detail]))
     return f"step {status.step:,} of {steps:,}" + ("" if status.loss is None else f", loss {status.loss:.3g}")
 
 
-class Display(Bars, Watcher):
+class StudyProgress(ProgressBars, StudyListener):
     def __init__(self) -> None:
         super().__init__()
         self._rows: dict[str, TaskID] = {}
-        self._latest: dict[str, Status] = {}
+        self._latest: dict[str, RunStatus] = {}
         self._begun: dict[str, tuple[float, float]] = {}
         """When each run was first seen, and the training seconds it had by then."""
         self._finished: dict[str, float] = {}
         """The seconds that each finished run spent on other things than training."""
+
+    def submitted(self, runs: int, jobs: list[str], folder: Path) -> None:
+        arrays = " ".join(dict.fromkeys(job.partition("_")[0] for job in jobs))
+        if jobs:
+            print(f"Sent {len(jobs)} run{'s' * (len(jobs) > 1)} to Slurm. To cancel: scancel {arrays}")
+        if runs > len(jobs):
+            print(f"Already in the queue: {runs - len(jobs)}")
+        print(f"To follow: lengthgen status {shlex.quote(str(folder))}", flush=True)
 
     def begin(self, steps: dict[str, int], slots: int) -> None:
         self._steps, self._slots = steps, slots
@@ -35,7 +45,7 @@ class Display(Bars, Watcher):
         self._total = self._bars.add_task("all runs", total=sum(steps.values()), note="")
         self._bars.start()
 
-    def update(self, run: str, status: Status) -> None:
+    def update(self, run: str, status: RunStatus) -> None:
         self._latest[run] = status
         self._begun.setdefault(run, (time.monotonic(), status.seconds))
         if run not in self._rows:
@@ -45,7 +55,7 @@ class Display(Bars, Watcher):
         if not self._live and time.monotonic() - self._last_line > LINE_SECONDS:
             self._line(f"{run}: {describe(status, self._steps[run])}")
 
-    def finish(self, run: str, status: Status) -> None:
+    def finish(self, run: str, status: RunStatus) -> None:
         self._latest[run] = status
         started, trained = self._begun.get(run, (time.monotonic(), status.seconds))
         self._finished[run] = max(time.monotonic() - started - (status.seconds - trained), 0)
@@ -65,6 +75,7 @@ class Display(Bars, Watcher):
             return text
         usual, scoring = fmean(paces.values()), fmean(self._finished.values() or [0])
         times = [
-            (self._steps[run] - self._latest.get(run, Status()).step) * paces.get(run, usual) + scoring for run in left
+            (self._steps[run] - self._latest.get(run, RunStatus()).step) * paces.get(run, usual) + scoring
+            for run in left
         ]
         return f"{text}, about {duration(max(sum(times) / self._slots, *times))} left"

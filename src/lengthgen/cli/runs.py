@@ -11,8 +11,8 @@ from cyclopts import Parameter
 from lengthgen.errors import InputError, shorten
 
 if TYPE_CHECKING:
+    from lengthgen.runs.measuring import RunMeasurer
     from lengthgen.store.folders import RunFolder
-    from lengthgen.study.measuring import Measurer
 
 _MOST_INPUT = 1 << 27
 
@@ -44,7 +44,7 @@ def evaluate(
     changes = read_eval(lengths=lengths, examples=examples)
     with _measuring(run, method, device, trust_code, changes, every_method=True) as measurers:
         for measurer in measurers:
-            sizes = [Size(length) for length in measurer.exam.lengths]
+            sizes = [Size(length) for length in measurer.evaluator.lengths]
             measurer.score(sizes)
             cells = [measurer.scores.cells[size] for size in sizes]
             metrics = list(
@@ -91,9 +91,9 @@ def solve(
             raise InputError(f"the input is over the limit of {_MOST_INPUT:,} bytes")
         text = decode(data)
 
-    from lengthgen.study.loading import attempt
-    from lengthgen.study.stored import StoredMethod, restore_predictor
-    from lengthgen.training.devices import find_devices
+    from lengthgen.devices import find_devices
+    from lengthgen.runs.loading import attempt
+    from lengthgen.runs.stored import StoredMethod, restore_predictor
 
     def progress(done: int, total: int) -> None:
         print(f"\r\x1b[K{done:,} of {total:,} tokens\r", end="", file=sys.stderr, flush=True)
@@ -160,17 +160,17 @@ def diagnose(
     from lengthgen.report import diagnosis_tables, tables
     from lengthgen.report.page import write_page
     from lengthgen.report.results import read_run_result
-    from lengthgen.study.measuring import diagnosed_sizes
+    from lengthgen.runs.measuring import diagnosed_sizes
     from lengthgen.tasks import Size
 
     entries = {}
     count = read_eval(examples=examples).get("examples")
     with _measuring(run, method, device, trust_code, read_eval(lengths=lengths), every_method=True) as measurers:
         for measurer in measurers:
-            stored, exam = measurer.stored, measurer.exam
-            sizes = [Size(length) for length in exam.lengths]
+            stored, evaluator = measurer.stored, measurer.evaluator
+            sizes = [Size(length) for length in evaluator.lengths]
             if lengths is None:
-                trained, *longer = diagnosed_sizes(exam.sizes(), stored.task.config.train_length)
+                trained, *longer = diagnosed_sizes(evaluator.sizes(), stored.task.config.train_length)
                 sizes = [trained, *(size for size in longer if stored.task.footprint(size).tokens <= 1 << 14)]
             measurer.score([Size(stored.task.config.train_length)])  # the page's verdict rests on it
             measurer.diagnose(sizes, count or stored.method.eval.diagnostic_examples, skip_first)
@@ -204,7 +204,7 @@ def construct(*, out: Path, width: int = 33) -> None:
         out: A new folder for the run.
         width: From 21 to 50. It adds up to 2^((width - 17) // 2) - 2 digits.
     """
-    from lengthgen.study import construction
+    from lengthgen.runs import construction
 
     print(f"{out} adds numbers of up to {construction.construct(width, out.expanduser()):,} digits.")
 
@@ -230,21 +230,21 @@ def _measuring(
     trust_code: bool,
     changes: dict[str, Any],
     every_method: bool = False,
-) -> Iterator[list["Measurer"]]:
+) -> Iterator[list["RunMeasurer"]]:
     """Hold the run while it is measured, then bring its study's report up to date."""
     from lengthgen.cli.terminal import say
+    from lengthgen.devices import find_devices
+    from lengthgen.runs.measuring import RunMeasurer
+    from lengthgen.runs.stored import StoredMethod
     from lengthgen.store.folders import RunFolder
-    from lengthgen.study.measuring import Measurer
-    from lengthgen.study.stored import StoredMethod
-    from lengthgen.training.devices import find_devices
 
     folder = RunFolder.open(run)
     names = list(folder.config()["methods"]) if method is None and every_method else [method]
     measurers = []
     for name in names:
         stored = StoredMethod(folder, name, trust_code)
-        exam = stored.exam(find_devices(device)[0], **changes)
-        measurers.append(Measurer(stored, exam, find_devices(device)[0], say))
+        evaluator = stored.evaluator(find_devices(device)[0], **changes)
+        measurers.append(RunMeasurer(stored, evaluator, find_devices(device)[0], say))
     with folder.locked():
         yield measurers
     _refresh(folder, [measurer.scores.settings == measurer.stored.entry["settings"] for measurer in measurers])
@@ -252,13 +252,13 @@ def _measuring(
 
 def _refresh(run: "RunFolder", comparable: list[bool]) -> None:
     from lengthgen.cli.terminal import say
+    from lengthgen.report.publish import publish_study
     from lengthgen.store.folders import StudyFolder
-    from lengthgen.workflow import publish
 
     if (study := StudyFolder.around(run)) is None:
         return
     if any(comparable):
-        publish(study)
+        publish_study(study)
     if not all(comparable):
         say(
             "These scores use other examples than the study's, so they are kept in the run and stay out of the "

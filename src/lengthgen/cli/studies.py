@@ -1,14 +1,11 @@
 """Commands on whole studies."""
 
-import os
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lengthgen.errors import InputError
-
 if TYPE_CHECKING:
     from lengthgen.report.results import StudyResult
+    from lengthgen.workflow import DryRun
 
 DEMOS = {"text": "demo-text", "addition": "demo-addition"}
 
@@ -51,44 +48,35 @@ def run(
         slurm: Send the runs to Slurm, as the study's [slurm] section says. The last job writes the report.
         wait: With --slurm, follow the jobs until they end. Ctrl-C leaves them running.
     """
-    from lengthgen import workflow
     from lengthgen.store.files import slug
     from lengthgen.store.folders import StudyFolder
     from lengthgen.study.file import read_study
 
-    file = read_study(study, overrides)
+    file = read_study(study, overrides)  # a mistake in it is told before torch is imported
     folder = StudyFolder((out or Path("out") / slug(file.name)).expanduser())
     chosen = None
     if methods is not None:
         chosen = [methods] if methods in file.methods else [name.strip() for name in methods.split(",") if name.strip()]
-    if dry_run:
-        _show_estimate(*workflow.dry_run(file, out and folder.path, chosen, jobs, device))
-        return 0
 
-    from lengthgen.cli.progress import Display
+    from lengthgen import workflow
+    from lengthgen.cli.progress import StudyProgress
     from lengthgen.cli.terminal import say
-    from lengthgen.cluster import slurm as on_slurm
-    from lengthgen.cluster import torchrun
-    from lengthgen.training.team import Team
+    from lengthgen.execution.local import LocalLauncher
+    from lengthgen.execution.torchrun import TorchrunLauncher
+    from lengthgen.training.distributed import DistributedGroup
 
-    if slurm and (jobs is not None or device != "auto"):
-        raise InputError("with --slurm, set slurm.at_once and slurm.gpus in place of --jobs and --device")
-    if Team.announced() and not slurm and os.environ["RANK"] != "0":
-        return 0 if torchrun.follow(folder, device) else 1
-    with Display() as display:
-        if slurm:
-            orders, sent = on_slurm.submit(file, folder, chosen, display)
-            if orders:
-                _show_submission(len(orders), sent, folder.path)
-                if not wait:
-                    return 0
-            failures, result = on_slurm.wait(orders, folder, display), workflow.publish(folder)
-        elif Team.announced():
-            result, failures = torchrun.lead(file, folder, chosen, device, display)
-        else:
-            result, failures = workflow.carry_out(file, folder, chosen, jobs, device, display)
-    show_result(result)
-    print(f"Report: {folder.report}\n")
+    if dry_run:
+        _show_estimate(workflow.dry_run(file, out and folder.path, chosen, LocalLauncher(device, jobs)))
+        return 0
+    torchrun = DistributedGroup.is_launched()
+    launcher = workflow.choose_launcher(file, jobs=jobs, device=device, slurm=slurm, wait=wait, torchrun=torchrun)
+    if isinstance(launcher, TorchrunLauncher) and not launcher.group.is_main:
+        return 0 if launcher.assist(folder) else 1
+    with StudyProgress() as progress:
+        result, failures, queued = workflow.run_study(file, folder, chosen, launcher, progress)
+    if not queued:
+        show_result(result)
+        print(f"Report: {folder.report}\n")
     for name, cause in failures.items():
         say(f"{folder.run(name).path}: {cause}")
     if failures:
@@ -147,13 +135,13 @@ def report(folder: Path, /) -> None:
         folder: The folder of a study or a probe.
     """
     from lengthgen.cli.probes import show_probe
+    from lengthgen.report.publish import publish_study
     from lengthgen.store.folders import ProbeFolder, StudyFolder
-    from lengthgen.workflow import publish
 
     if (probe := ProbeFolder(folder.expanduser())).manifest_file.is_file():
         return show_probe(probe)
     study = StudyFolder.open(folder)
-    show_result(publish(study))
+    show_result(publish_study(study))
     print(f"Report: {study.report}")
 
 
@@ -169,20 +157,11 @@ def show_result(result: "StudyResult") -> None:
         show_table(diagnosis_tables.readings(group))
 
 
-def _show_submission(runs: int, jobs: list[str], folder: Path) -> None:
-    arrays = " ".join(dict.fromkeys(job.partition("_")[0] for job in jobs))
-    if jobs:
-        print(f"Sent {len(jobs)} run{'s' * (len(jobs) > 1)} to Slurm. To cancel: scancel {arrays}")
-    if runs > len(jobs):
-        print(f"Already in the queue: {runs - len(jobs)}")
-    print(f"To follow: lengthgen status {shlex.quote(str(folder))}", flush=True)
-
-
-def _show_estimate(rows: list, runs: int, seconds: float, notices: list[str]) -> None:
+def _show_estimate(estimate: "DryRun") -> None:
     from lengthgen.cli.terminal import duration, say, show_table
     from lengthgen.report.tables import Table
 
-    for notice in notices:
+    for notice in estimate.notices:
         say(notice)
     cells = [
         [
@@ -192,7 +171,9 @@ def _show_estimate(rows: list, runs: int, seconds: float, notices: list[str]) ->
             duration(row.training) if row.training else "shared or done",
             duration(row.scoring),
         ]
-        for row in rows
+        for row in estimate.methods
     ]
     show_table(Table("Dry run", "", ["method", "runs", "parameters", "training a run", "scoring a run"], cells))
-    print(f"{runs} run{'s' * (runs != 1)} to do, in about {duration(seconds)} on this machine.")
+    print(
+        f"{estimate.runs} run{'s' * (estimate.runs != 1)} to do, in about {duration(estimate.seconds)} on this machine."
+    )

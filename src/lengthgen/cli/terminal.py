@@ -46,7 +46,7 @@ def show_table(table: Table) -> None:
     print()
 
 
-class Bars:
+class ProgressBars:
     """Progress bars on standard error, if that is a terminal."""
 
     def __init__(self) -> None:

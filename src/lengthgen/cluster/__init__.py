@@ -1,1 +1,1 @@
-"""Studies beyond one machine: Slurm job arrays, and data-parallel runs under torchrun."""
+"""Keeps the module path that jobs in Slurm's queue may hold. The code itself is in `lengthgen.execution`."""

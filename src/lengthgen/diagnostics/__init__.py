@@ -1,1 +1,1 @@
-"""Why a model fails, and proof that it cannot: receptive field, resolution, certificate, contract."""
+"""Measures why a model fails: its receptive field and its attention resolution."""

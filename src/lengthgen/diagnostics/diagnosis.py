@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from lengthgen.diagnostics.attention import LayerWatch, resolution
 from lengthgen.diagnostics.receptive_field import gradient_shares, theoretical_field, tokens_holding
-from lengthgen.evaluation.exam import BATCH_TOKENS
-from lengthgen.evaluation.predictor import Predictor, Transparent
+from lengthgen.diagnostics.resolution import AttentionStatistics, resolution
+from lengthgen.evaluation.evaluator import BATCH_TOKENS
+from lengthgen.evaluation.predictor import DecoderPredictor, InspectablePredictor
 from lengthgen.tasks import DataSource, Sequences
 
 _CURVE_POINTS = 120
@@ -89,35 +89,37 @@ def _rounded(values: np.ndarray) -> Any:
 
 
 def diagnose(
-    model: Transparent, sequences: Sequences, skip_first: bool = False, watched: int | None = None
+    model: InspectablePredictor, sequences: Sequences, skip_first: bool = False, observed: int | None = None
 ) -> Diagnosis:
     """`skip_first` leaves key 0, often a sink, out of the mean scores. Those come from the first `watched` examples."""
     tokens = sequences.tokens.shape[1] - 1
     shares, on_first = gradient_shares(model, sequences)
-    watches = [LayerWatch(tokens, skip_first and tokens > 1) for _ in range(model.layers)]
-    model.watch(sequences[: watched or max(BATCH_TOKENS // 2 // tokens, 1)], np.random.default_rng(0), watches)
+    by_layer = [AttentionStatistics(tokens, skip_first and tokens > 1) for _ in range(model.layers)]
+    model.observe_attention(
+        sequences[: observed or max(BATCH_TOKENS // 2 // tokens, 1)], np.random.default_rng(0), by_layer
+    )
     return Diagnosis(
         len(sequences),
         shares.cumsum(),
         on_first,
         theoretical_field(model.pattern, model.layers, tokens),
-        np.stack([watch.mean_scores() for watch in watches]),
-        np.stack([watch.mean_entropy() for watch in watches]),
+        np.stack([statistics.mean_scores() for statistics in by_layer]),
+        np.stack([statistics.mean_entropy() for statistics in by_layer]),
         skip_first,
     )
 
 
-def attention_maps(model: Predictor, task: DataSource, example: Sequences) -> dict[str, Any] | None:
+def attention_maps(model: DecoderPredictor, task: DataSource, example: Sequences) -> dict[str, Any] | None:
     """The first heads' weights on one example, with its tokens and IDs. None if it is too long to label."""
     tokens = example.tokens.shape[1] - 1
     if tokens > _MAP_TOKENS:
         return None
-    watches = [LayerWatch(tokens, keep_map=True) for _ in range(model.layers)]
-    model.watch(example, np.random.default_rng(0), watches)
+    by_layer = [AttentionStatistics(tokens, keep_map=True) for _ in range(model.layers)]
+    model.observe_attention(example, np.random.default_rng(0), by_layer)
     heads = [
         {"layer": layer + 1, "head": head + 1, "weights": weights.astype(float).round(3).tolist()}
-        for layer, watch in enumerate(watches)
-        for head, weights in enumerate(watch.weights())
+        for layer, statistics in enumerate(by_layer)
+        for head, weights in enumerate(statistics.weights())
     ]
     return {
         "tokens": task.spell(example.tokens[0, :-1]),

@@ -4,19 +4,19 @@ import numpy as np
 import torch
 
 from lengthgen.attention import Pattern
-from lengthgen.evaluation.exam import BATCH_TOKENS
-from lengthgen.evaluation.predictor import Transparent
+from lengthgen.evaluation.evaluator import BATCH_TOKENS
+from lengthgen.evaluation.predictor import InspectablePredictor
 from lengthgen.tasks import Sequences
 
 
-def gradient_shares(model: Transparent, sequences: Sequences) -> tuple[np.ndarray, float]:
+def gradient_shares(model: InspectablePredictor, sequences: Sequences) -> tuple[np.ndarray, float]:
     """The mean share of the gradient on each token, the most recent first, and on the first token."""
     rng, width = np.random.default_rng(0), sequences.tokens.shape[1] - 1
     total, on_first, counted = np.zeros(width), 0.0, 0
     step = max(BATCH_TOKENS // width, 1)
     for start in range(0, len(sequences), step):
         some = sequences[start : start + step]
-        for norms, count in zip(model.sensitivity(some, rng).numpy(), some.real.sum(1) - 1, strict=True):
+        for norms, count in zip(model.input_gradient_norms(some, rng).numpy(), some.real.sum(1) - 1, strict=True):
             if norms.sum() > 0:  # each example is normalized before the average
                 total[:count] += norms[:count][::-1] / norms.sum()
                 on_first, counted = on_first + norms[0] / norms.sum(), counted + 1

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lengthgen.attention import Chain, Encoding, Shape
+from lengthgen.attention import Encoding, EncodingChain, Shape
 from lengthgen.encodings.alibi import ALiBi
 from lengthgen.encodings.fire import FIRE
 from lengthgen.encodings.forgetting import Forgetting
@@ -79,7 +79,7 @@ def encoding(
         raise InputError("in a list, each encoding's options go in its own table", next(iter(options)))
     choices = [_choose(entry, {}) for entry in kind]
     check_list(choices, levels)
-    return Chain([choice.build(shape) for choice in choices], shape)
+    return EncodingChain([choice.build(shape) for choice in choices], shape)
 
 
 def _choose(kind: Any, options: dict[str, Any]) -> Choice[Encoding]:

@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import widen
-from lengthgen.spec import Count, Extent, Positive, Spec
+from lengthgen.spec import Count, Positive, Spec, StudySizes
 
 
 class FIRE(Encoding):
@@ -38,7 +38,7 @@ class FIRE(Encoding):
         units = linear(share[..., None], widen(self.first.weight), widen(self.first.bias)).relu_()
         return linear(units, widen(self.second.weight), widen(self.second.bias)).permute(0, 3, 1, 2)
 
-    def warnings(self, extent: Extent) -> list[str]:
+    def warnings(self, extent: StudySizes) -> list[str]:
         if self.config.threshold <= extent.train_id:
             return []
         return [

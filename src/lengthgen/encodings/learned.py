@@ -8,7 +8,7 @@ from torch.nn.functional import embedding
 
 from lengthgen.attention import Encoding, Shape
 from lengthgen.errors import InputError, OutOfRangeError
-from lengthgen.spec import Count, Extent, Positive, Spec
+from lengthgen.spec import Count, Positive, Spec, StudySizes
 
 
 class Learned(Encoding):
@@ -22,7 +22,7 @@ class Learned(Encoding):
         shared: bool = False
         """One table for all ID levels, instead of one each."""
 
-        def fill(self, extent: Extent) -> Self:
+        def fill(self, extent: StudySizes) -> Self:
             if self.size is not None and self.size <= extent.train_id:
                 raise InputError(f"training reaches ID {extent.train_id}, past {self.size} rows", "size")
             return self.defaults(size=max(extent.train_id, extent.test_id) + 1, std=extent.embedding_std)
@@ -48,7 +48,7 @@ class Learned(Encoding):
             x = x + embedding(ids[..., level], self.table[level % len(self.table)])
         return x
 
-    def warnings(self, extent: Extent) -> list[str]:
+    def warnings(self, extent: StudySizes) -> list[str]:
         last = min(extent.test_id, self.config.size - 1)
         if last <= extent.train_id:
             return []

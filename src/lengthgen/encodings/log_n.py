@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import exact, like
-from lengthgen.spec import Count, Extent, Spec
+from lengthgen.spec import Count, Spec, StudySizes
 
 
 class LogN(Encoding):
@@ -18,7 +18,7 @@ class LogN(Encoding):
         train_length: Annotated[Count, Field(ge=2)] | None = None
         """Tokens the model was trained on. A study fills it in; outside one, 512."""
 
-        def fill(self, extent: Extent) -> Self:
+        def fill(self, extent: StudySizes) -> Self:
             return self.defaults(train_length=max(extent.train_tokens, 2))
 
     multi_level = True

@@ -10,7 +10,7 @@ from lengthgen.encodings.rope_scaling import SCALINGS
 from lengthgen.encodings.rotation import Rotation
 from lengthgen.encodings.sinusoidal import frequencies
 from lengthgen.errors import under
-from lengthgen.spec import Extent
+from lengthgen.spec import StudySizes
 
 
 class RoPE(Rotation):
@@ -25,7 +25,7 @@ class RoPE(Rotation):
         def _check_scaling(cls, value: Any) -> Any:
             return None if value is None else SCALINGS.choose(value).dump()
 
-        def fill(self, extent: Extent) -> Self:
+        def fill(self, extent: StudySizes) -> Self:
             if self.scaling is None:
                 return self
             return self.model_copy(update={"scaling": SCALINGS.choose(self.scaling).fill(extent).dump()})

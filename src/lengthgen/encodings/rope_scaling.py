@@ -10,12 +10,12 @@ from torch import Tensor
 from lengthgen.attention.precision import exact
 from lengthgen.errors import InputError
 from lengthgen.registry import Registry
-from lengthgen.spec import Count, Extent, Positive, Spec
+from lengthgen.spec import Count, Positive, Spec, StudySizes
 
 Factor = Annotated[float, Field(ge=1)]
 
 
-class Scaling:
+class RopeScaling:
     """Changes RoPE's frequencies, and may multiply the turned channels."""
 
     class Config(Spec):
@@ -26,7 +26,7 @@ class Scaling:
         length: Count | None = None
         """The length to scale for, where that matters. By default each input's own."""
 
-        def fill(self, extent: Extent) -> Self:
+        def fill(self, extent: StudySizes) -> Self:
             return self.defaults(train_length=max(extent.train_tokens, 2))
 
     reads_train_length = True
@@ -60,7 +60,7 @@ class Scaling:
         return rates / stretch ** torch.linspace(0, 1, len(rates), dtype=rates.dtype, device=rates.device)
 
 
-class Linear(Scaling):
+class LinearScaling(RopeScaling):
     """Position interpolation: every frequency is divided by the factor."""
 
     reads_train_length = False
@@ -69,7 +69,7 @@ class Linear(Scaling):
         return rates / self._factor(rates, length), 1.0
 
 
-class Ntk(Scaling):
+class NtkScaling(RopeScaling):
     """Static NTK-aware scaling: the base is multiplied by factor^(d/(d - 2))."""
 
     reads_train_length = False
@@ -78,10 +78,10 @@ class Ntk(Scaling):
         return self._rebase(rates, self._factor(rates, length)), 1.0
 
 
-class Dynamic(Scaling):
+class DynamicScaling(RopeScaling):
     """NTK-aware scaling by the length, which leaves inputs up to the training length unchanged."""
 
-    class Config(Scaling.Config):
+    class Config(RopeScaling.Config):
         factor: Factor = 1.0
         """How fast the scaling grows past the training length."""
 
@@ -90,10 +90,10 @@ class Dynamic(Scaling):
         return self._rebase(rates, 1 + self.config.factor * excess), 1.0
 
 
-class Yarn(Scaling):
+class YarnScaling(RopeScaling):
     """YaRN: slow pairs are interpolated, fast ones kept, and the scores sharpened."""
 
-    class Config(Scaling.Config):
+    class Config(RopeScaling.Config):
         beta_fast: Positive = 32.0
         """Pairs that turn more often than this in the training length are kept."""
         beta_slow: Positive = 1.0
@@ -111,10 +111,10 @@ class Yarn(Scaling):
         return self.channels / 2 * math.log(self.config.train_length / (math.tau * turns), self.base)
 
 
-class Llama3(Scaling):
+class Llama3Scaling(RopeScaling):
     """Llama 3's scaling: a blend by how often each pair turns in the training length."""
 
-    class Config(Scaling.Config):
+    class Config(RopeScaling.Config):
         low: Positive = 1.0
         """Pairs with fewer turns are interpolated in full."""
         high: Positive = 4.0
@@ -131,10 +131,10 @@ class Llama3(Scaling):
         return rates * (kept + (1 - kept) / self._factor(rates, length)), 1.0
 
 
-class LongRope(Scaling):
+class LongRopeScaling(RopeScaling):
     """LongRoPE: a divisor for each pair, from one list within the training length and another past it."""
 
-    class Config(Scaling.Config):
+    class Config(RopeScaling.Config):
         long: list[Positive]
         """A divisor for each pair, past the training length."""
         short: list[Positive] | None = None
@@ -153,6 +153,13 @@ class LongRope(Scaling):
         return rates / divisors, gain
 
 
-SCALINGS: Registry[Scaling] = Registry(
-    {"linear": Linear, "ntk": Ntk, "dynamic": Dynamic, "yarn": Yarn, "llama3": Llama3, "longrope": LongRope}
+SCALINGS: Registry[RopeScaling] = Registry(
+    {
+        "linear": LinearScaling,
+        "ntk": NtkScaling,
+        "dynamic": DynamicScaling,
+        "yarn": YarnScaling,
+        "llama3": Llama3Scaling,
+        "longrope": LongRopeScaling,
+    }
 )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lengthgen.attention import Encoding, Shape
 from lengthgen.errors import InputError
-from lengthgen.spec import Count, Extent, Spec
+from lengthgen.spec import Count, Spec, StudySizes
 
 
 class T5(Encoding):
@@ -37,7 +37,7 @@ class T5(Encoding):
         buckets = torch.bucketize(distance, distance.new_tensor(self.starts), right=True)
         return self.table.index_select(1, buckets)
 
-    def warnings(self, extent: Extent) -> list[str]:
+    def warnings(self, extent: StudySizes) -> list[str]:
         if self.starts[-1] <= extent.train_id:
             return []
         return [

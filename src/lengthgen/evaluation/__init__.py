@@ -3,19 +3,19 @@
 from functools import singledispatch
 
 from lengthgen.evaluation.config import EvalConfig
-from lengthgen.evaluation.exact_match import ExactMatch
-from lengthgen.evaluation.exam import Exam
-from lengthgen.evaluation.perplexity import Perplexity
-from lengthgen.evaluation.predictor import Predictor
+from lengthgen.evaluation.evaluator import Evaluator
+from lengthgen.evaluation.exact_match import ExactMatchEvaluator
+from lengthgen.evaluation.perplexity import PerplexityEvaluator
+from lengthgen.evaluation.predictor import DecoderPredictor
 from lengthgen.tasks import DataSource, Text
 
-__all__ = ["EvalConfig", "Exam", "Predictor", "exam_for"]
+__all__ = ["DecoderPredictor", "EvalConfig", "Evaluator", "evaluator_for"]
 
 
 @singledispatch
-def exam_for(task: DataSource) -> type[Exam]:
+def evaluator_for(task: DataSource) -> type[Evaluator]:
     """How a family of tasks is scored."""
-    return ExactMatch
+    return ExactMatchEvaluator
 
 
-exam_for.register(Text, lambda task: Perplexity)
+evaluator_for.register(Text, lambda task: PerplexityEvaluator)

@@ -5,12 +5,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from lengthgen.evaluation.predictor import Predictor, pieces
+from lengthgen.evaluation.predictor import DecoderPredictor, pieces
 from lengthgen.tasks import Sequences, Task
 
 
 @torch.inference_mode()
-def decode(predictor: Predictor, frame: Sequences, progress: Callable[[int, int], None] | None = None) -> np.ndarray:
+def decode(
+    predictor: DecoderPredictor, frame: Sequences, progress: Callable[[int, int], None] | None = None
+) -> np.ndarray:
     """The model's response to the prompt of a one-row `frame`, with EOS if the model writes it in time.
 
     The frame's response gives only the IDs and the cap on the length; the model never sees its tokens.

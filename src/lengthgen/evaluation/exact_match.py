@@ -7,16 +7,17 @@ import numpy as np
 
 from lengthgen.errors import shorten
 from lengthgen.evaluation.decoding import decode, read_answer
-from lengthgen.evaluation.exam import BATCH_TOKENS, Exam
-from lengthgen.evaluation.predictor import Predictor, Predicts
-from lengthgen.store.records import Cell, Mistake
+from lengthgen.evaluation.evaluator import BATCH_TOKENS, Evaluator
+from lengthgen.evaluation.predictor import DecoderPredictor, Predictor
+from lengthgen.store.records import LengthScores, Mistake
+from lengthgen.streams import Stream
 from lengthgen.tasks import Sequences, Size, Task
 
 _MISTAKES = 2
 _SHOWN = 40
 
 
-class ExactMatch(Exam):
+class ExactMatchEvaluator(Evaluator):
     metric = "exact_match"
     task: Task
 
@@ -27,19 +28,21 @@ class ExactMatch(Exam):
     def examples_at(self, size: Size) -> int:
         return min(self.config.examples, max(self.config.token_budget // self.task.footprint(size).tokens, 1))
 
-    def quick_score(self, model: Predicts, length: int) -> float:
+    def quick_score(self, model: Predictor, length: int) -> float:
         return float(np.mean([not wrong for *_, wrong in self._graded(model, Size(length), hard=False)]))
 
-    def specimens(self, length: int, count: int) -> Sequences:
-        sequences = self.task.test_batch(np.random.default_rng([0, 5, self.config.seed]), count, Size(length), False)
+    def diagnosis_inputs(self, length: int, count: int) -> Sequences:
+        sequences = self.task.test_batch(
+            Stream.DIAGNOSED_EXAMPLES.generator(self.config.seed), count, Size(length), False
+        )
         assert sequences is not None
         # EOS says little about the task, so the response's last token is examined.
         sequences.real[np.arange(count), sequences.real.sum(1) - 1] = False
         sequences.target &= sequences.real
         return sequences[:]
 
-    def _score(self, model: Predicts, size: Size) -> Cell:
-        cell = Cell(size.length, size.second)
+    def _score(self, model: Predictor, size: Size) -> LengthScores:
+        cell = LengthScores(size.length, size.second)
         for metric, hard in (("exact_match", False), ("exact_match_hard", True)):
             right = answered = shown = count = 0
             for sequences, row, guess, wrong in self._graded(model, size, hard):
@@ -55,9 +58,9 @@ class ExactMatch(Exam):
                 cell.add("answer_match", answered / count, count)
         return cell
 
-    def _graded(self, model: Predicts, size: Size, hard: bool) -> Iterator[tuple[Sequences, int, np.ndarray, bool]]:
+    def _graded(self, model: Predictor, size: Size, hard: bool) -> Iterator[tuple[Sequences, int, np.ndarray, bool]]:
         key = [self.config.seed, size.length, size.second or 0, hard]
-        data, ids = np.random.default_rng([0, 2, *key]), np.random.default_rng([0, 3, *key])
+        data, ids = Stream.TEST_EXAMPLES.generator(*key), Stream.TEST_IDS.generator(*key)
         # Few at a time, so that a method with random IDs is scored over several draws.
         step = min(max(BATCH_TOKENS // (3 * self.task.cells(size)), 1), 50)
         count = self.examples_at(size)
@@ -69,8 +72,8 @@ class ExactMatch(Exam):
             wrong = ((guess != sequences.tokens[:, 1:]) & sequences.target[:, 1:]).any(1)
             yield from ((sequences, row, guess[row], bool(wrong[row])) for row in range(len(sequences)))
 
-    def _answers(self, model: Predicts, example: Sequences) -> bool:
-        assert isinstance(model, Predictor)
+    def _answers(self, model: Predictor, example: Sequences) -> bool:
+        assert isinstance(model, DecoderPredictor)
         expected = read_answer(self.task, example.tokens[example.target])
         return read_answer(self.task, decode(model, example)) == expected
 

@@ -9,16 +9,17 @@ import numpy as np
 
 from lengthgen.errors import InputError
 from lengthgen.evaluation.config import EvalConfig
-from lengthgen.evaluation.exam import BATCH_TOKENS, Exam
-from lengthgen.evaluation.predictor import Predicts
-from lengthgen.store.records import Cell, PositionBin
+from lengthgen.evaluation.evaluator import BATCH_TOKENS, Evaluator
+from lengthgen.evaluation.predictor import Predictor
+from lengthgen.store.records import LengthScores, PositionBin
+from lengthgen.streams import Stream
 from lengthgen.tasks import Sequences, Size, Text
 
 _LARGEST_LOSS = 700.0
 """exp() of more is not a float."""
 
 
-class Perplexity(Exam):
+class PerplexityEvaluator(Evaluator):
     """Windows end at fixed places in held-out documents, and only the context before them grows."""
 
     metric = "perplexity"
@@ -50,20 +51,20 @@ class Perplexity(Exam):
         room = np.maximum((sizes - self.task.span(self.context)) // self.targets + 1, 0)
         total = int(room.sum())
         count = min(self.config.examples, total)
-        phase = np.random.default_rng([0, 2, self.config.seed]).integers(total)
+        phase = Stream.TEST_EXAMPLES.generator(self.config.seed).integers(total)
         picks = np.array([(n * total + int(phase)) // count for n in range(count)])
         part = np.searchsorted(room.cumsum(), picks, "right")
         return starts[part] + self.task.span(self.context) + (picks - (room.cumsum() - room)[part]) * self.targets
 
-    def quick_score(self, model: Predicts, length: int) -> float:
+    def quick_score(self, model: Predictor, length: int) -> float:
         return _exp(self._target_loss(model, length))
 
-    def specimens(self, length: int, count: int) -> Sequences:
+    def diagnosis_inputs(self, length: int, count: int) -> Sequences:
         ends = self.ends[np.unique(np.linspace(0, len(self.ends) - 1, count).astype(int))]
         return self.task.windows(ends - self.task.span(length), np.full_like(ends, self.task.span(length)))
 
-    def _score(self, model: Predicts, size: Size) -> Cell:
-        cell, windows = Cell(size.length), len(self.ends)
+    def _score(self, model: Predictor, size: Size) -> LengthScores:
+        cell, windows = LengthScores(size.length), len(self.ends)
         loss = self._target_loss(model, size.length)
         places = self.ends[:, None] - np.arange(1, self.targets + 1)
         cell.add("perplexity", _exp(loss), windows)
@@ -84,7 +85,7 @@ class Perplexity(Exam):
             cell.baseline = _exp(self._unigram_loss(self.task.corpus.tokens[places]))
         return cell
 
-    def _target_loss(self, model: Predicts, length: int) -> float:
+    def _target_loss(self, model: Predictor, length: int) -> float:
         span = self.task.span(length)
         batches = self._losses(model, self.ends - span, np.full_like(self.ends, span), self.targets)
         return float(sum(losses[scored].sum(dtype=np.float64) for losses, scored in batches)) / (
@@ -102,10 +103,10 @@ class Perplexity(Exam):
         return starts, np.tile(np.minimum(self.task.span(length), whole - offsets), len(passages) - 1)
 
     def _losses(
-        self, model: Predicts, starts: np.ndarray, spans: np.ndarray, last: int
+        self, model: Predictor, starts: np.ndarray, spans: np.ndarray, last: int
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each batch's losses, and where they count: on the `last` targets."""
-        rng = np.random.default_rng([0, 3, self.config.seed, int(spans[0])])
+        rng = Stream.TEST_IDS.generator(self.config.seed, int(spans[0]))
         step = min(max(BATCH_TOKENS // int(spans[0]), 1), 50)
         for first in range(0, len(starts), step):
             windows = self.task.windows(starts[first : first + step], spans[first : first + step])

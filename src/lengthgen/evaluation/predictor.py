@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from lengthgen.attention import Pattern
 from lengthgen.attention.precision import exact
 from lengthgen.attention.scoring import Observer
-from lengthgen.ids import Scheme
+from lengthgen.ids import IdScheme
 from lengthgen.model import Decoder
 from lengthgen.tasks import Batch, Sequences
 
@@ -28,12 +28,12 @@ class Prediction(NamedTuple):
     guess: np.ndarray
 
 
-class Predicts(Protocol):
+class Predictor(Protocol):
     def predict(self, sequences: Sequences, rng: np.random.Generator) -> Prediction:
         """Teacher-forced predictions. `rng` serves models whose IDs are random."""
 
 
-class Transparent(Predicts, Protocol):
+class InspectablePredictor(Predictor, Protocol):
     """What diagnostics need besides."""
 
     pattern: Pattern
@@ -42,17 +42,17 @@ class Transparent(Predicts, Protocol):
     def layers(self) -> int:
         """Those that have attention."""
 
-    def sensitivity(self, sequences: Sequences, rng: np.random.Generator) -> Tensor:
+    def input_gradient_norms(self, sequences: Sequences, rng: np.random.Generator) -> Tensor:
         """(batch, n): the norm of the gradient of each row's last loss at each input embedding."""
 
-    def watch(self, sequences: Sequences, rng: np.random.Generator, observers: Sequence[Observer]) -> None:
+    def observe_attention(self, sequences: Sequences, rng: np.random.Generator, observers: Sequence[Observer]) -> None:
         """Run once, and show each layer's scores to its observer, tile by tile."""
 
 
-class Predictor:
+class DecoderPredictor:
     """A decoder with its ID scheme."""
 
-    def __init__(self, decoder: Decoder, scheme: Scheme) -> None:
+    def __init__(self, decoder: Decoder, scheme: IdScheme) -> None:
         self.decoder, self.scheme = decoder, scheme
         self.layers, self.pattern = len(decoder.blocks), decoder.pattern
 
@@ -76,7 +76,7 @@ class Predictor:
         return Prediction(loss.numpy(), guess.numpy())
 
     @torch.enable_grad()
-    def sensitivity(self, sequences: Sequences, rng: np.random.Generator) -> Tensor:
+    def input_gradient_norms(self, sequences: Sequences, rng: np.random.Generator) -> Tensor:
         batch = self.batch(sequences, rng)
         x = self.decoder.embed(batch.tokens, batch.ids).detach().requires_grad_()
         ends = torch.from_numpy(sequences.real.sum(1) - 2).to(x.device)
@@ -85,7 +85,7 @@ class Predictor:
         return gradient_norms(logits, batch.following[last], x)
 
     @torch.inference_mode()
-    def watch(self, sequences: Sequences, rng: np.random.Generator, observers: Sequence[Observer]) -> None:
+    def observe_attention(self, sequences: Sequences, rng: np.random.Generator, observers: Sequence[Observer]) -> None:
         batch = self.batch(sequences, rng)
         self.decoder.features(self.decoder.embed(batch.tokens, batch.ids), batch.ids, batch.real, observers=observers)
 

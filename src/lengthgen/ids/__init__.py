@@ -1,20 +1,20 @@
 """Which position number each token gets."""
 
-from lengthgen.ids.abacus import Abacus
-from lengthgen.ids.coupled import Coupled
-from lengthgen.ids.random_start import RandomStart
-from lengthgen.ids.randomized import Randomized
-from lengthgen.ids.scheme import Footprint, Layout, Scheme
+from lengthgen.ids.abacus import AbacusIds
+from lengthgen.ids.coupled import CoupledIds
+from lengthgen.ids.random_start import RandomStartIds
+from lengthgen.ids.randomized import RandomizedIds
+from lengthgen.ids.scheme import IdScheme, InputBounds, TokenLayout
 from lengthgen.registry import Registry
 
-IDS: Registry[Scheme] = Registry(
+IDS: Registry[IdScheme] = Registry(
     {
-        "sequential": Scheme,
-        "random-start": RandomStart,
-        "randomized": Randomized,
-        "coupled": Coupled,
-        "abacus": Abacus,
+        "sequential": IdScheme,
+        "random-start": RandomStartIds,
+        "randomized": RandomizedIds,
+        "coupled": CoupledIds,
+        "abacus": AbacusIds,
     }
 )
 
-__all__ = ["IDS", "Footprint", "Layout", "Scheme"]
+__all__ = ["IDS", "InputBounds", "Scheme", "TokenLayout"]

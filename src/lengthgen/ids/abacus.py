@@ -4,7 +4,7 @@ import numpy as np
 from numpy.random import Generator
 
 from lengthgen.errors import InputError
-from lengthgen.ids.scheme import Footprint, Layout, Scheme
+from lengthgen.ids.scheme import IdScheme, InputBounds, TokenLayout
 from lengthgen.spec import Natural, Spec
 
 
@@ -14,7 +14,7 @@ def count_runs(digits: np.ndarray) -> np.ndarray:
     return seen - np.maximum.accumulate(np.where(digits, 0, seen), axis=1)
 
 
-class Abacus(Scheme):
+class AbacusIds(IdScheme):
     """Each run of digits is numbered 1, 2, 3 …; other tokens get 0. Write numbers lowest digit first."""
 
     class Config(Spec):
@@ -24,20 +24,20 @@ class Abacus(Scheme):
     rising = False
     consecutive = False
 
-    def settle(self, train: Footprint, test: Footprint) -> Spec:
+    def settle(self, train: InputBounds, test: InputBounds) -> Spec:
         if not train.digit_run:
             raise InputError("Abacus IDs number the digits of numbers, and this task has none")
         return self.config.defaults(max_offset=max(test.digit_run - train.digit_run, 0))
 
-    def highest(self, footprint: Footprint, training: bool) -> int:
+    def highest(self, footprint: InputBounds, training: bool) -> int:
         return footprint.digit_run + (self.config.max_offset if training else 0)
 
-    def assign(self, layout: Layout, rng: Generator, training: bool) -> np.ndarray:
+    def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         assert layout.digits is not None
         offset = rng.integers(0, self.config.max_offset, endpoint=True) if training else 0
         return (count_runs(layout.digits) + offset * layout.digits)[..., None]
 
-    def warnings(self, layout: Layout) -> list[str]:
+    def warnings(self, layout: TokenLayout) -> list[str]:
         if layout.places is None or layout.digits is None:
             return []
         pairs = np.stack([count_runs(layout.digits)[0], layout.places[0, :, 0]], 1)[layout.digits[0]]

@@ -4,11 +4,11 @@ import numpy as np
 from numpy.random import Generator
 
 from lengthgen.errors import InputError
-from lengthgen.ids.scheme import Footprint, Layout, Scheme, require_room
+from lengthgen.ids.scheme import IdScheme, InputBounds, TokenLayout, require_room
 from lengthgen.spec import Count, Spec
 
 
-class Coupled(Scheme):
+class CoupledIds(IdScheme):
     """The task's own IDs, which tokens that belong together share. Training draws a start for each example."""
 
     class Config(Spec):
@@ -22,7 +22,7 @@ class Coupled(Scheme):
     rising = False
     consecutive = False
 
-    def settle(self, train: Footprint, test: Footprint) -> Spec:
+    def settle(self, train: InputBounds, test: InputBounds) -> Spec:
         if not train.places:
             raise InputError("coupled IDs come from the task, and this task gives none")
         needed = [place + self.config.test_start - 1 for place in (train | test).places]
@@ -34,15 +34,15 @@ class Coupled(Scheme):
             require_room(limit, place)
         return self.config.model_copy(update={"max_id": limits if len(limits) > 1 else limits[0]})
 
-    def levels(self, footprint: Footprint) -> int:
+    def levels(self, footprint: InputBounds) -> int:
         return len(footprint.places)
 
-    def highest(self, footprint: Footprint, training: bool) -> int:
+    def highest(self, footprint: InputBounds, training: bool) -> int:
         if training:
             return int(np.max(self.config.max_id)) * self.config.stretch
         return max(footprint.places) + self.config.test_start - 1
 
-    def assign(self, layout: Layout, rng: Generator, training: bool) -> np.ndarray:
+    def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         places = layout.places
         assert places is not None
         if not training:

@@ -3,26 +3,26 @@
 import numpy as np
 from numpy.random import Generator
 
-from lengthgen.ids.scheme import Footprint, Layout, Scheme, require_room
+from lengthgen.ids.scheme import IdScheme, InputBounds, TokenLayout, require_room
 from lengthgen.spec import Count, Spec
 
 
-class RandomStart(Scheme):
+class RandomStartIds(IdScheme):
     """Consecutive IDs. Each training example draws its start; tests start at 0."""
 
     class Config(Spec):
         max_id: Count | None = None
         """The highest ID in training. By default that of the longest test."""
 
-    def settle(self, train: Footprint, test: Footprint) -> Spec:
+    def settle(self, train: InputBounds, test: InputBounds) -> Spec:
         config = self.config.defaults(max_id=max((train | test).tokens - 1, 1))
         require_room(config.max_id, train.tokens - 1)
         return config
 
-    def highest(self, footprint: Footprint, training: bool) -> int:
+    def highest(self, footprint: InputBounds, training: bool) -> int:
         return self.config.max_id if training else footprint.tokens - 1
 
-    def assign(self, layout: Layout, rng: Generator, training: bool) -> np.ndarray:
+    def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         ids = super().assign(layout, rng, training)
         if not training:
             return ids

@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.random import Generator
 
-from lengthgen.ids.scheme import Footprint, Layout, Scheme, require_range, require_room
+from lengthgen.ids.scheme import IdScheme, InputBounds, TokenLayout, require_range, require_room
 from lengthgen.spec import Count, Spec
 
 
-class Randomized(Scheme):
+class RandomizedIds(IdScheme):
     """Distinct random IDs in rising order, drawn once a batch, in tests too."""
 
     class Config(Spec):
@@ -16,15 +16,15 @@ class Randomized(Scheme):
 
     consecutive = False
 
-    def settle(self, train: Footprint, test: Footprint) -> Spec:
+    def settle(self, train: InputBounds, test: InputBounds) -> Spec:
         config = self.config.defaults(max_id=2 * (train | test).tokens)
         require_room(config.max_id, train.tokens - 1)
         return config
 
-    def highest(self, footprint: Footprint, training: bool) -> int:
+    def highest(self, footprint: InputBounds, training: bool) -> int:
         return self.config.max_id
 
-    def assign(self, layout: Layout, rng: Generator, training: bool) -> np.ndarray:
+    def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         count = layout.real.shape[1]
         require_range(self.config.max_id, count - 1)
         return np.sort(rng.choice(self.config.max_id + 1, count, replace=False))[None, :, None]

@@ -11,7 +11,7 @@ from lengthgen.spec import Spec
 
 
 @dataclass
-class Layout:
+class TokenLayout:
     """What a task says about a batch of inputs, which are padded on the right."""
 
     real: np.ndarray
@@ -23,7 +23,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class InputBounds:
     """The most that inputs of some length need."""
 
     tokens: int
@@ -32,12 +32,12 @@ class Footprint:
     digit_run: int = 0
     """The longest run of digits."""
 
-    def __or__(self, other: "Footprint") -> "Footprint":
+    def __or__(self, other: "InputBounds") -> "InputBounds":
         places = tuple(map(max, self.places, other.places))
-        return Footprint(max(self.tokens, other.tokens), places, max(self.digit_run, other.digit_run))
+        return InputBounds(max(self.tokens, other.tokens), places, max(self.digit_run, other.digit_run))
 
 
-class Scheme:
+class IdScheme:
     """0, 1, 2 … in order."""
 
     class Config(Spec):
@@ -53,22 +53,22 @@ class Scheme:
     def __init__(self, config: Spec) -> None:
         self.config = config
 
-    def settle(self, train: Footprint, test: Footprint) -> Spec:
+    def settle(self, train: InputBounds, test: InputBounds) -> Spec:
         """The options with their defaults filled in. Refuses a task that the scheme does not fit."""
         return self.config
 
-    def levels(self, footprint: Footprint) -> int:
+    def levels(self, footprint: InputBounds) -> int:
         return 1
 
-    def highest(self, footprint: Footprint, training: bool) -> int:
+    def highest(self, footprint: InputBounds, training: bool) -> int:
         """The highest ID that inputs of this footprint can get."""
         return footprint.tokens - 1
 
-    def assign(self, layout: Layout, rng: Generator, training: bool) -> np.ndarray:
+    def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         """(batch or 1, n, levels) IDs."""
         return np.arange(layout.real.shape[1])[None, :, None]
 
-    def warnings(self, layout: Layout) -> list[str]:
+    def warnings(self, layout: TokenLayout) -> list[str]:
         """What a user should know about using the scheme on inputs like these."""
         return []
 

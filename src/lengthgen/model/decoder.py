@@ -6,8 +6,8 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from lengthgen.attention import Cache, Chain, Encoding, Pattern, Shape
-from lengthgen.attention.entry import attend_tiled
+from lengthgen.attention import Cache, Encoding, EncodingChain, Pattern, Shape
+from lengthgen.attention.api import attend_tiled
 from lengthgen.attention.scoring import Observer
 from lengthgen.errors import under
 from lengthgen.model.block import Block, make_linear, make_norm
@@ -45,7 +45,7 @@ class Decoder(nn.Module):
                 copies = [choice.build(shape) for _ in range(config.layers if choice.cls.per_layer else 1)]
             self.positions["by_" + re.sub(r"\W", "_", choice.kind)] = nn.ModuleList(copies)
             instances.append(copies)
-        self.chains = [Chain((each[n % len(each)] for each in instances), shape) for n in range(config.layers)]
+        self.chains = [EncodingChain((each[n % len(each)] for each in instances), shape) for n in range(config.layers)]
         self._takes_notes = any(part.uses("note") for part in self.chains[0].parts())
 
     def embed(self, tokens: Tensor, ids: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class Decoder(nn.Module):
 
     def _attend(
         self,
-        encoding: Chain,
+        encoding: EncodingChain,
         ids: Tensor,
         rows: Packing,
         cache: Cache | None,

@@ -3,14 +3,14 @@
 from typing import Any
 
 from lengthgen.attention import Pattern
-from lengthgen.attention.entry import Causal
-from lengthgen.patterns.blockwise import Blockwise
-from lengthgen.patterns.id_window import IdWindow
-from lengthgen.patterns.window import Window
+from lengthgen.attention.pattern import CausalPattern
+from lengthgen.patterns.blockwise import BlockwisePattern
+from lengthgen.patterns.id_window import IdWindowPattern
+from lengthgen.patterns.window import WindowPattern
 from lengthgen.registry import Registry, as_table
 
 PATTERNS: Registry[Pattern] = Registry(
-    {"causal": Causal, "window": Window, "blockwise": Blockwise, "id-window": IdWindow}
+    {"causal": CausalPattern, "window": WindowPattern, "blockwise": BlockwisePattern, "id-window": IdWindowPattern}
 )
 
 

@@ -6,17 +6,17 @@ from torch import Tensor
 
 from lengthgen.attention import Pattern
 from lengthgen.errors import InputError
-from lengthgen.spec import Count, Extent, Spec
+from lengthgen.spec import Count, Spec, StudySizes
 
 
-class Blockwise(Pattern):
+class BlockwisePattern(Pattern):
     """The query's own block and the one before it. The paper uses it at evaluation only."""
 
     class Config(Spec):
         block: Count | None = None
         """Tokens a block. In a study, by default half the training length, rounded up."""
 
-        def fill(self, extent: Extent) -> Self:
+        def fill(self, extent: StudySizes) -> Self:
             return self.defaults(block=(extent.train_tokens + 1) // 2)
 
     def __init__(self, config: Config) -> None:

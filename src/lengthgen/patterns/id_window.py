@@ -12,7 +12,7 @@ _FEW_QUERIES = 16
 _MOST_PROBES = 256
 
 
-class IdWindow(Pattern):
+class IdWindowPattern(Pattern):
     """The first `sinks` tokens, and earlier tokens whose ID is near the query's on every level."""
 
     class Config(Spec):

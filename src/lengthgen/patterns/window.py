@@ -7,10 +7,10 @@ from torch import Tensor
 
 from lengthgen.attention import Pattern, Region, Tile
 from lengthgen.errors import InputError
-from lengthgen.spec import Count, Extent, Natural, Spec
+from lengthgen.spec import Count, Natural, Spec, StudySizes
 
 
-class Window(Pattern):
+class WindowPattern(Pattern):
     """The last `size` tokens, the query included, and the first `sinks`."""
 
     class Config(Spec):
@@ -19,7 +19,7 @@ class Window(Pattern):
         sinks: Natural = 0
         """First tokens that stay visible, as if they stood just before the window."""
 
-        def fill(self, extent: Extent) -> Self:
+        def fill(self, extent: StudySizes) -> Self:
             return self.defaults(size=max(extent.train_tokens - self.sinks, 1))
 
     def __init__(self, config: Config) -> None:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention import Encoding, Pattern, Shape
-from lengthgen.attention.entry import Causal, attend_tiled
+from lengthgen.attention.api import attend_tiled
+from lengthgen.attention.pattern import CausalPattern
 from lengthgen.attention.scoring import Observer
-from lengthgen.pretrained.facts import UnsupportedError
-from lengthgen.pretrained.remaps import Within
+from lengthgen.pretrained.model_info import UnsupportedError
+from lengthgen.pretrained.remaps import SlidingLayerPattern
 
 _NAME = "lengthgen"
-_ATTRIBUTE = "_lengthgen_route"
+_ATTRIBUTE = "_lengthgen_override"
 _UNKNOWN_TO_THE_LOOP = {
     "softcap": "caps its attention scores",
     "s_aux": "has learned attention sinks",
@@ -25,10 +26,10 @@ _UNKNOWN_TO_THE_LOOP = {
 
 
 @dataclass
-class Route:
+class AttentionOverride:
     """What one model's attention does."""
 
-    pattern: Pattern = field(default_factory=lambda: Causal(Pattern.Config()))
+    pattern: Pattern = field(default_factory=lambda: CausalPattern(Pattern.Config()))
     make_encoding: Callable[[Shape], Encoding] | None = None
     """None leaves positions to the model."""
     observers: Iterator[Observer] | None = None
@@ -42,7 +43,7 @@ class Route:
         return self._encodings.get(shape)
 
 
-def connect(model: Any, route: Route, undo: ExitStack) -> None:
+def connect(model: Any, override: AttentionOverride, undo: ExitStack) -> None:
     """The model gets a config of its own meanwhile, since another model may share the original."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -50,7 +51,7 @@ def connect(model: Any, route: Route, undo: ExitStack) -> None:
     AttentionMaskInterface.register(_NAME, _mask)
     copies: dict[int, Any] = {}
     for module in model.modules():
-        vars(module)[_ATTRIBUTE] = route
+        vars(module)[_ATTRIBUTE] = override
         undo.callback(vars(module).pop, _ATTRIBUTE)
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
             if id(config) not in copies:
@@ -102,7 +103,7 @@ def _attention(
             raise UnsupportedError(f"the model {meaning}")
     if not isinstance(attention_mask, Tensor) or attention_mask.dtype != torch.int64 or attention_mask.shape[2] != 2:
         raise UnsupportedError("attention got a custom mask; only a (batch, tokens) attention_mask is supported")
-    route: Route = getattr(module, _ATTRIBUTE)
+    override: AttentionOverride = getattr(module, _ATTRIBUTE)
     positions, window = attention_mask[:, 0, 0], int(attention_mask[0, 0, 1, 0])
     real, keys = positions >= 0, positions.shape[1]  # a static cache has unused room after these
     dropped = (positions.amax(1, keepdim=True) + 1 - real.sum(1, keepdim=True)).clamp(min=0)
@@ -110,14 +111,16 @@ def _attention(
         q,
         k[:, :, :keys].to(q.dtype),
         v[:, :, :keys].to(q.dtype),
-        route.encoding(q),
-        Within(route.pattern, window) if window and (keys > window or dropped.any()) else route.pattern,
+        override.encoding(q),
+        SlidingLayerPattern(override.pattern, window)
+        if window and (keys > window or dropped.any())
+        else override.pattern,
         None,
         scaling,
         real,
         None,
         None,
-        observer=None if route.observers is None else next(route.observers),
+        observer=None if override.observers is None else next(override.observers),
         dropped=dropped if dropped.any() else None,
     )
     return out.transpose(1, 2).contiguous(), None

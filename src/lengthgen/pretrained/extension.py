@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from lengthgen.attention import Chain, Encoding, Shape
+from lengthgen.attention import Encoding, EncodingChain, Shape
 from lengthgen.encodings.log_n import LogN
 from lengthgen.errors import InputError, require_extra
-from lengthgen.pretrained.bridge import Route, connect
-from lengthgen.pretrained.facts import UnsupportedError, check_causal, claimed_length, own_window
-from lengthgen.pretrained.methods import METHODS, Method
+from lengthgen.pretrained.bridge import AttentionOverride, connect
+from lengthgen.pretrained.methods import EXTENSIONS, ExtensionMethod
+from lengthgen.pretrained.model_info import UnsupportedError, check_causal, claimed_length, own_window
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.registry import as_table
 from lengthgen.spec import Length, Spec
@@ -56,7 +56,7 @@ def extend(
     """
     require_extra("transformers", "hf", "`extend`")
     check_causal(model)
-    choice = METHODS.choose(as_table(method) | options)
+    choice = EXTENSIONS.choose(as_table(method) | options)
     lengths = _Lengths.read({"length": length, "train_length": train_length})
     if _MARK in vars(model):
         raise InputError(f'this model is already extended by "{vars(model)[_MARK]}". Undo that first.')
@@ -75,7 +75,7 @@ def extend(
         return Extension(model, chosen.config.model_dump(), undo.pop_all())
 
 
-def apply(method: Method, check: SelfCheck, undo: ExitStack) -> Route | None:
+def apply(method: ExtensionMethod, check: SelfCheck, undo: ExitStack) -> AttentionOverride | None:
     """Returns the route, if the method takes over attention. Scalings keep the model's own kernels and cache."""
     if (kept := method.kept()) is not None:
         from lengthgen.pretrained.truncation import truncate  # it imports transformers
@@ -92,21 +92,21 @@ def apply(method: Method, check: SelfCheck, undo: ExitStack) -> Route | None:
         parts: list[Encoding] = [rotary.rotation(method.trained, pairing, shape)]
         if method.log_n:
             parts.append(LogN(LogN.Config(train_length=method.trained), shape))
-        return Chain(parts, shape)
+        return EncodingChain(parts, shape)
 
-    route = Route(pattern, make_encoding)
-    connect(check.model, route, undo)
+    override = AttentionOverride(pattern, make_encoding)
+    connect(check.model, override, undo)
     rotary.switch_off(undo)
-    return route
+    return override
 
 
-def try_out(method: Method, check: SelfCheck) -> None:
+def try_out(method: ExtensionMethod, check: SelfCheck) -> None:
     """Raises `UnsupportedError` if the method does not apply."""
     with ExitStack() as undo:
         apply(method, check, undo)
 
 
-def redundancy(method: Method, model: Any) -> str | None:
+def redundancy(method: ExtensionMethod, model: Any) -> str | None:
     """Why the method has nothing to do on this model, if so."""
     window = own_window(model.config)
     if window is None or method.pattern() is None or method.log_n or not method.leaves_alone(window):

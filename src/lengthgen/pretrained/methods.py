@@ -11,13 +11,15 @@ from lengthgen.registry import Registry
 from lengthgen.spec import Count, Natural, Positive, Spec
 
 
-class Method:
+class ExtensionMethod:
     """The model as it is."""
 
     class Config(Spec):
         pass
 
     config: Any
+    stored_as: ClassVar[str] = "Method"
+    """Names the method in the keys of a probe's stored measurements. Each method has its own, which never changes."""
     sees_all: ClassVar[bool] = True
     """Every layer attends to the whole input."""
     log_n: ClassVar[bool] = False
@@ -55,7 +57,7 @@ class Method:
         return None
 
 
-class Truncate(Method):
+class TruncateExtension(ExtensionMethod):
     """Gives the model only the last tokens. What cannot beat this has extended nothing."""
 
     class Config(Spec):
@@ -64,6 +66,7 @@ class Truncate(Method):
         first: Natural = 0
         """How many of them are the input's first. `probe` takes 1 where the tokenizer adds BOS."""
 
+    stored_as = "Truncate"
     sees_all = False
 
     def defaults(self) -> dict[str, Any]:
@@ -78,13 +81,14 @@ class Truncate(Method):
         return tokens <= self.config.size
 
 
-class Linear(Method):
+class LinearExtension(ExtensionMethod):
     """Position interpolation: every frequency is divided by the factor."""
 
     class Config(Spec):
         factor: Factor | None = None
         """By default the target length over the trained length, at least 1."""
 
+    stored_as = "Linear"
     kind = "linear"
 
     def defaults(self) -> dict[str, Any]:
@@ -100,22 +104,24 @@ class Linear(Method):
         return stock | {"rope_type": self.kind, **self.config.model_dump()}
 
 
-class Ntk(Linear):
+class NtkExtension(LinearExtension):
     """Static NTK-aware scaling: a larger base."""
 
+    stored_as = "Ntk"
     kind = "ntk"
 
     def rope_parameters(self, stock: dict[str, Any], channels: int) -> dict[str, Any] | None:
         return stock | {"rope_theta": stock["rope_theta"] * self.config.factor ** (channels / max(channels - 2, 1))}
 
 
-class Dynamic(Linear):
+class DynamicExtension(LinearExtension):
     """NTK-aware scaling by the length. `extend` holds the target length fixed; `probe` takes each input's own."""
 
     class Config(Spec):
         factor: Factor = 1.0
         """How fast the scaling grows past the trained length."""
 
+    stored_as = "Dynamic"
     kind = "dynamic"
 
     def scaling(self) -> dict[str, Any]:
@@ -128,15 +134,16 @@ class Dynamic(Linear):
         return type(self)(self.config, self.trained, tokens)
 
 
-class Yarn(Linear):
+class YarnExtension(LinearExtension):
     """YaRN: slow pairs are interpolated, fast ones kept, and the scores sharpened."""
 
-    class Config(Linear.Config):
+    class Config(LinearExtension.Config):
         beta_fast: Positive = 32.0
         """Pairs that turn more often than this in the trained length are kept."""
         beta_slow: Positive = 1.0
         """Pairs that turn less often than this are interpolated in full."""
 
+    stored_as = "Yarn"
     kind = "yarn"
 
     def rope_parameters(self, stock: dict[str, Any], channels: int) -> dict[str, Any] | None:
@@ -144,13 +151,14 @@ class Yarn(Linear):
         return stock | own | self.config.model_dump()
 
 
-class Window(Method):
+class WindowExtension(ExtensionMethod):
     """Each layer sees only the last tokens."""
 
     class Config(Spec):
         size: Count | None = None
         """Tokens seen. By default the trained length."""
 
+    stored_as = "Window"
     sees_all = False
 
     def defaults(self) -> dict[str, Any]:
@@ -163,13 +171,14 @@ class Window(Method):
         return tokens <= self.config.size
 
 
-class Blockwise(Method):
+class BlockwiseExtension(ExtensionMethod):
     """Each layer sees the query's block and the one before it."""
 
     class Config(Spec):
         block: Count | None = None
         """Tokens a block. By default half the trained length."""
 
+    stored_as = "Blockwise"
     sees_all = False
 
     def defaults(self) -> dict[str, Any]:
@@ -182,7 +191,7 @@ class Blockwise(Method):
         return tokens <= 2 * self.config.block
 
 
-class Sinks(Window):
+class SinksExtension(WindowExtension):
     """StreamingLLM: a window, with the first tokens placed just before it."""
 
     class Config(Spec):
@@ -191,6 +200,8 @@ class Sinks(Window):
         sinks: Natural = 4
         """First tokens that stay visible."""
 
+    stored_as = "Sinks"
+
     def defaults(self) -> dict[str, Any]:
         return {"size": max(self.trained - self.config.sinks, 1)}
 
@@ -198,18 +209,20 @@ class Sinks(Window):
         return tokens <= self.config.size + self.config.sinks
 
 
-class LmInfinite(Window):
+class LmInfiniteExtension(WindowExtension):
     """A window and the first tokens, with no distance above the window's size."""
 
-    class Config(Window.Config):
+    class Config(WindowExtension.Config):
         sinks: Natural = 10
         """First tokens that stay visible."""
 
+    stored_as = "LmInfinite"
+
     def pattern(self) -> Pattern:
-        return remaps.CappedWindow(self.config.size, self.config.sinks)
+        return remaps.CappedWindowPattern(self.config.size, self.config.sinks)
 
 
-class SelfExtend(Method):
+class SelfExtendExtension(ExtensionMethod):
     """Sees everything. Past a window, a group of tokens shares one position."""
 
     class Config(Spec):
@@ -218,6 +231,8 @@ class SelfExtend(Method):
         group: Count | None = None
         """Tokens a group. By default the fewest that reach twice the target length."""
 
+    stored_as = "SelfExtend"
+
     def defaults(self) -> dict[str, Any]:
         window = self.config.window or max(self.trained // 4, 1)
         if window >= self.trained:
@@ -225,44 +240,45 @@ class SelfExtend(Method):
         return {"window": window, "group": max(-(-(2 * self.length - window) // (self.trained - window)), 1)}
 
     def pattern(self) -> Pattern:
-        return remaps.Grouped(self.config.window, self.config.group)
+        return remaps.GroupedPattern(self.config.window, self.config.group)
 
     def leaves_alone(self, tokens: int) -> bool:
         return tokens <= self.config.window or self.config.group == 1
 
 
-class ReRope(Method):
+class ReRopeExtension(ExtensionMethod):
     """Sees everything, at no distance above a window, with log-n scaling."""
 
     class Config(Spec):
         window: Count | None = None
         """The largest distance. By default a quarter of the trained length."""
 
+    stored_as = "ReRope"
     log_n = True
 
     def defaults(self) -> dict[str, Any]:
         return {"window": max(self.trained // 4, 1)}
 
     def pattern(self) -> Pattern:
-        return remaps.Capped(self.config.window)
+        return remaps.CappedPattern(self.config.window)
 
     def leaves_alone(self, tokens: int) -> bool:
         return tokens <= min(self.config.window + 1, self.trained)
 
 
-METHODS: Registry[Method] = Registry(
+EXTENSIONS: Registry[ExtensionMethod] = Registry(
     {
-        "stock": Method,
-        "truncate": Truncate,
-        "linear": Linear,
-        "ntk": Ntk,
-        "dynamic": Dynamic,
-        "yarn": Yarn,
-        "window": Window,
-        "blockwise": Blockwise,
-        "sinks": Sinks,
-        "lm-infinite": LmInfinite,
-        "self-extend": SelfExtend,
-        "rerope": ReRope,
+        "stock": ExtensionMethod,
+        "truncate": TruncateExtension,
+        "linear": LinearExtension,
+        "ntk": NtkExtension,
+        "dynamic": DynamicExtension,
+        "yarn": YarnExtension,
+        "window": WindowExtension,
+        "blockwise": BlockwiseExtension,
+        "sinks": SinksExtension,
+        "lm-infinite": LmInfiniteExtension,
+        "self-extend": SelfExtendExtension,
+        "rerope": ReRopeExtension,
     }
 )

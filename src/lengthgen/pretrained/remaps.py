@@ -17,7 +17,7 @@ def _beyond(tile: Tile, near: int, query_ids: Tensor, key_ids: Tensor) -> list[R
     return [Region(replace(tile, queries=queries, keys=keys), covers)]
 
 
-class Capped(Pattern):
+class CappedPattern(Pattern):
     """The distance is min(t, cap), as in ReRoPE (Su, 2023)."""
 
     def __init__(self, cap: int) -> None:
@@ -28,7 +28,7 @@ class Capped(Pattern):
         return _beyond(tile, self.cap, torch.full_like(tile.queries.ids, self.cap), torch.zeros_like(tile.keys.ids))
 
 
-class CappedWindow(Capped):
+class CappedWindowPattern(CappedPattern):
     """LM-Infinite (Han et al., arXiv 2308.16137): the first tokens and a window, at distances up to its size."""
 
     def __init__(self, size: int, sinks: int) -> None:
@@ -39,7 +39,7 @@ class CappedWindow(Capped):
         return index - (self.cap - 1)
 
 
-class Grouped(Pattern):
+class GroupedPattern(Pattern):
     """Self-Extend (Jin et al., arXiv 2401.01325): past the window, a group of tokens shares one position."""
 
     def __init__(self, window: int, group: int) -> None:
@@ -51,7 +51,7 @@ class Grouped(Pattern):
         return _beyond(tile, self.window, tile.queries.ids // self.group + shift, tile.keys.ids // self.group)
 
 
-class Within(Pattern):
+class SlidingLayerPattern(Pattern):
     """A pattern on a layer that has a sliding window of its own, which hides the sinks too."""
 
     def __init__(self, inner: Pattern, size: int) -> None:

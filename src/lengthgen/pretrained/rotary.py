@@ -11,13 +11,13 @@ from lengthgen.attention import Shape, Tile
 from lengthgen.encodings.rope_scaling import SCALINGS
 from lengthgen.encodings.rotation import Rotation
 from lengthgen.errors import describe
-from lengthgen.pretrained.facts import UnsupportedError, table_rows
-from lengthgen.pretrained.methods import Method
+from lengthgen.pretrained.methods import ExtensionMethod
+from lengthgen.pretrained.model_info import UnsupportedError, table_rows
 
 Pairing = Literal["adjacent", "halves"]
 
 
-class Rotary:
+class RotaryModule:
     """The one module that makes the cosines and sines for all layers."""
 
     def __init__(self, model: Any) -> None:
@@ -46,12 +46,12 @@ class Rotary:
         module.rope_type = "default"  # from now on it keeps its frequencies
         return module
 
-    def entry(self, method: Method) -> dict[str, Any] | None:
+    def entry(self, method: ExtensionMethod) -> dict[str, Any] | None:
         """The `rope_parameters` that apply a method. A config cannot hold one scaling on top of another."""
         plain = self.parameters.get("rope_type") == "default"
         return method.rope_parameters(self.parameters, self.channels) if plain else None
 
-    def scale(self, method: Method, undo: ExitStack) -> None:
+    def scale(self, method: ExtensionMethod, undo: ExitStack) -> None:
         """Stretch the frequencies that the model has at its trained length."""
         if (entry := self.entry(method)) is not None:
             # transformers' own arithmetic: on Pythia, the last bit of a frequency moves the loss by 1e-4.
@@ -82,10 +82,10 @@ class Rotary:
         """The rotation that the model applies to an input of this length, as an encoding."""
         module = self._fresh(length)
         config = Rotation.Config(pairing=pairing, fraction=self.channels / shape.head_dim)
-        return _Given(config, shape, module.inv_freq.double(), module.attention_scaling)
+        return _ModelRotation(config, shape, module.inv_freq.double(), module.attention_scaling)
 
 
-class _Given(Rotation):
+class _ModelRotation(Rotation):
     def __init__(self, config: Rotation.Config, shape: Shape, rates: Tensor, gain: float) -> None:
         super().__init__(config, shape)
         self.rates, self.gain = rates, gain

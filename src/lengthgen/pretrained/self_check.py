@@ -14,10 +14,10 @@ from torch import Tensor
 
 from lengthgen.attention import Tile
 from lengthgen.errors import describe
-from lengthgen.pretrained.bridge import Route, connect
-from lengthgen.pretrained.facts import UnsupportedError, claimed_length
-from lengthgen.pretrained.methods import METHODS
-from lengthgen.pretrained.rotary import Pairing, Rotary
+from lengthgen.pretrained.bridge import AttentionOverride, connect
+from lengthgen.pretrained.methods import EXTENSIONS
+from lengthgen.pretrained.model_info import UnsupportedError, claimed_length
+from lengthgen.pretrained.rotary import Pairing, RotaryModule
 
 _TOKENS = 24
 _PAIRINGS: tuple[Pairing, ...] = ("halves", "adjacent")
@@ -85,11 +85,11 @@ class SelfCheck:
         self._require(found, wanted, "reading a long input in pieces")
 
     @cached_property
-    def rotary(self) -> Rotary:
-        rotary, tokens = Rotary(self.model), self.tokens.shape[1]
-        own = self._logits(partial(rotary.scale, METHODS.choose("stock").build(tokens, tokens)))
+    def rotary(self) -> RotaryModule:
+        rotary, tokens = RotaryModule(self.model), self.tokens.shape[1]
+        own = self._logits(partial(rotary.scale, EXTENSIONS.choose("stock").build(tokens, tokens)))
         self._require(own, self.stock, "a copy of its rotary module")
-        if self._logits(partial(rotary.scale, METHODS.choose("linear").build(tokens, 64 * tokens))).equal(own):
+        if self._logits(partial(rotary.scale, EXTENSIONS.choose("linear").build(tokens, 64 * tokens))).equal(own):
             raise UnsupportedError("its rotary module has no effect on its logits")
         return rotary
 
@@ -100,12 +100,12 @@ class SelfCheck:
         def observe(tile_scores: Tensor, visible: Tensor, tile: Tile) -> None:
             scores.append(tile_scores.where(visible, 0).cpu())
 
-        route = Route(observers=repeat(observe))
+        override = AttentionOverride(observers=repeat(observe))
         if pairing is not None:
-            route.make_encoding = partial(self.rotary.rotation, self.tokens.shape[1], pairing)
+            override.make_encoding = partial(self.rotary.rotation, self.tokens.shape[1], pairing)
 
         def change(undo: ExitStack) -> None:
-            connect(self.model, route, undo)
+            connect(self.model, override, undo)
             if pairing is not None:
                 self.rotary.switch_off(undo)
 

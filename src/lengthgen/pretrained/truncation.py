@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from lengthgen.pretrained.facts import UnsupportedError
+from lengthgen.pretrained.model_info import UnsupportedError
 
 _CACHE_KEYS = ("cache", "past_key_values")
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", "inputs_embeds", "cache_position", "token_type_ids")
 
 
-class _Inputs(DynamicLayer):
+class _EmbeddingCacheLayer(DynamicLayer):
     """The input embeddings, as one more layer of the cache, so that beam search reorders them with the rest.
 
     Once the input is too long, every token's keys change at each step. The cache then holds this layer alone.
@@ -87,13 +87,13 @@ def _cache_among(values: Any) -> Any:
     return next((value for value in values if isinstance(value, Cache)), None)
 
 
-def _inputs_of(cache: Any) -> _Inputs:
+def _inputs_of(cache: Any) -> _EmbeddingCacheLayer:
     if cache is None:
-        return _Inputs()
+        return _EmbeddingCacheLayer()
     if not isinstance(cache, DynamicCache):
         raise UnsupportedError(f'"truncate" works with the default DynamicCache, not a {type(cache).__name__}')
-    if cache.layers and isinstance(cache.layers[-1], _Inputs):
+    if cache.layers and isinstance(cache.layers[-1], _EmbeddingCacheLayer):
         return cache.layers[-1]
     if cache.get_seq_length():
         raise UnsupportedError('this cache was filled before "truncate" was applied. Start a new one.')
-    return _Inputs()
+    return _EmbeddingCacheLayer()

@@ -9,7 +9,7 @@ import numpy as np
 
 from lengthgen.errors import InputError
 from lengthgen.tasks.text.documents import list_files, locate, read_documents
-from lengthgen.tasks.text.tokenizers import Pretrained
+from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 SCREENED = 2
 """Passages on which methods are chosen."""
@@ -29,7 +29,7 @@ class Passage:
 
 
 @dataclass
-class Selection:
+class PassageSelection:
     documents: list[list[Passage]]
     """Each long enough document's passages, from its start."""
     corpus: str
@@ -51,7 +51,7 @@ def _in_turns(documents: list[list[Passage]]) -> list[Passage]:
     return [passage for turn in zip_longest(*documents) for passage in turn if passage is not None]
 
 
-def select(path: str, field: str, tokenizer: Pretrained, span: int, wanted: int) -> Selection:
+def select(path: str, field: str, tokenizer: HFTokenizer, span: int, wanted: int) -> PassageSelection:
     """One pass over the corpus, which keeps the long enough documents with the lowest hashes."""
     skipped: list[str] = []
     root, most = locate(path, Path()), wanted + SCREENED
@@ -73,4 +73,4 @@ def select(path: str, field: str, tokenizer: Pretrained, span: int, wanted: int)
             kept = dict(sorted(kept.items())[:most])
     if not count:
         raise InputError(f"{root} holds no text." + f" Skipped: {', '.join(skipped[:5])}." * bool(skipped))
-    return Selection(list(kept.values()), f"{total % 2**64:016x}", skipped)
+    return PassageSelection(list(kept.values()), f"{total % 2**64:016x}", skipped)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lengthgen.errors import InputError
-from lengthgen.tasks.text.tokenizers import Pretrained
+from lengthgen.streams import Stream
+from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 DEPTHS = (10, 50, 90)
 """Where an asked needle lies, in percent of the text."""
@@ -30,34 +31,36 @@ class Needle:
 
 
 @dataclass(frozen=True)
-class Quiz:
+class RetrievalPrompt:
     hidden: tuple[Needle, ...]
     asked: tuple[Needle, ...]
 
     def wording(self) -> list[object]:
         return [[(needle.answer, needle.depth) for needle in self.hidden], [needle.answer for needle in self.asked]]
 
-    def without_needles(self) -> "Quiz":
+    def without_needles(self) -> "RetrievalPrompt":
         """The control. A lone needle is left out, so all its depths share one control.
 
         Several keep their places and get other numbers, since any one of them shows what the answers look like.
         """
         decoys = tuple(replace(needle, value=_DECOYS[needle.name]) for needle in self.hidden if len(self.hidden) > 1)
-        return Quiz(decoys, tuple(replace(needle, depth=0) for needle in self.asked))
+        return RetrievalPrompt(decoys, tuple(replace(needle, depth=0) for needle in self.asked))
 
 
-def quizzes(trial: int) -> dict[str, list[Quiz]]:
+def retrieval_prompts(trial: int) -> dict[str, list[RetrievalPrompt]]:
     """`passkey` hides one needle. `multikey` hides five and asks for three, in an order that turns with the trial."""
-    rng = np.random.default_rng([0, 5, trial])
+    rng = Stream.NEEDLES.generator(trial)
     values = (rng.choice(85_000, len(_DECOYS) + 1, replace=False) + 10_000).tolist()
     alone = [(Needle("pass", values[-1], depth),) for depth in DEPTHS]
     names = rng.permutation(list(_DECOYS)).tolist()
     several = tuple(map(Needle, names, values, (*DEPTHS, *_OTHER_DEPTHS)))
     asked = tuple(several[(place + trial) % len(DEPTHS)] for place in range(len(DEPTHS)))
-    return {"passkey": [Quiz(one, one) for one in alone], "multikey": [Quiz(several, asked)]}
+    return {"passkey": [RetrievalPrompt(one, one) for one in alone], "multikey": [RetrievalPrompt(several, asked)]}
 
 
-def write_prompt(quiz: Quiz, filler: np.ndarray, tokenizer: Pretrained, size: int) -> tuple[np.ndarray, list[slice]]:
+def write_prompt(
+    prompt: RetrievalPrompt, filler: np.ndarray, tokenizer: HFTokenizer, size: int
+) -> tuple[np.ndarray, list[slice]]:
     """Exactly `size` tokens with every needle whole, and where each answer lies, counted from the end."""
 
     def encode(text: str) -> list[int]:
@@ -65,12 +68,12 @@ def write_prompt(quiz: Quiz, filler: np.ndarray, tokenizer: Pretrained, size: in
 
     ending: list[int] = []
     answers = []
-    for needle in quiz.asked:
+    for needle in prompt.asked:
         question, whole = encode(needle.question), encode(needle.answer)
         shared = next((n for n, (a, b) in enumerate(zip(question, whole, strict=False)) if a != b), len(question))
         answers.append((len(ending) + shared, len(ending) + len(whole)))
         ending += whole
-    needles = {needle.depth: encode(f"{needle.answer}. Remember it.\n") for needle in quiz.hidden}
+    needles = {needle.depth: encode(f"{needle.answer}. Remember it.\n") for needle in prompt.hidden}
     room = size - len(ending) - sum(map(len, needles.values()))
     if room < 0:
         raise InputError(f"the needles and questions alone take {size - room} tokens")

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from lengthgen.errors import InputError, OutOfRangeError
-from lengthgen.probe.design import BASELINES, Design
-from lengthgen.probe.meter import metered
-from lengthgen.probe.work import Agenda, Work
+from lengthgen.probe.cost import measure_cost
+from lengthgen.probe.plan import BASELINES, ProbePlan
+from lengthgen.probe.schedule import PlannedMeasurement, ProbeSchedule
 from lengthgen.store.files import read_json, write_json
 from lengthgen.store.folders import ProbeFolder
 
@@ -18,7 +18,7 @@ _TIMED_TOKENS = 1024
 _PARTS = {"weights": "another model", "dtype": "another dtype", "corpus": "other text"}
 
 
-class Watcher:
+class ProbeListener:
     """Follows a probe as it runs. This one says nothing."""
 
     def notice(self, text: str) -> None:
@@ -31,10 +31,10 @@ class Watcher:
         pass
 
 
-class Runner:
-    def __init__(self, design: Design, folder: ProbeFolder, watcher: Watcher) -> None:
-        self.design, self.folder, self.watcher = design, folder, watcher
-        self.agenda = Agenda(design)
+class ProbeRunner:
+    def __init__(self, plan: ProbePlan, folder: ProbeFolder, listener: ProbeListener) -> None:
+        self.plan, self.folder, self.listener = plan, folder, listener
+        self.schedule = ProbeSchedule(plan)
         self._flops_done = self._seconds_done = 0.0
         self._pace = (0.0, 1.0)
         """Seconds and flops of a trial pass, which the estimate starts from."""
@@ -44,81 +44,81 @@ class Runner:
         self.folder.refuse_if_foreign()
         if self.folder.manifest_file.exists():
             stored = self.folder.manifest()["identity"]
-            if part := next((part for part in _PARTS if stored[part] != self.design.identity[part]), None):
+            if part := next((part for part in _PARTS if stored[part] != self.plan.identity[part]), None):
                 raise InputError(f"{self.folder.path} holds a probe of {_PARTS[part]}. Choose another --out.")
-        for note in self.design.notes:
-            self.watcher.notice(note)
-        screening = self.agenda.screening()
+        for note in self.plan.notes:
+            self.listener.notice(note)
+        screening = self.schedule.screening()
         ranking = self._rank(screening) if not self._missing(screening) else None
-        work = screening + self.agenda.in_full(self._finalists(ranking))
+        work = screening + self.schedule.in_full(self._finalists(ranking))
         if missing := self._missing(work):
             self._time_a_pass()
         stored_count = len({self.folder.measurement(item.settings) for item in work}) - len(missing)
-        self.watcher.begin(self._seconds(sum(item.flops for item in missing)), stored_count)
+        self.listener.begin(self._seconds(sum(item.flops for item in missing)), stored_count)
 
     def run(self) -> None:
         if not self.folder.manifest_file.exists():
-            self.folder.write_manifest(self.design.dump())
-        screening = self.agenda.screening()
-        self._carry_out(screening, later=self.agenda.in_full(self._finalists(None)))
+            self.folder.write_manifest(self.plan.dump())
+        screening = self.schedule.screening()
+        self._measure(screening, later=self.schedule.in_full(self._finalists(None)))
         ranking = self._rank(screening)
         names = self._finalists(ranking)
-        self._carry_out(work := self.agenda.in_full(names), later=[])
+        self._measure(work := self.schedule.in_full(names), later=[])
         results = [item.place | self._read(item) for item in screening + work]
         chosen = next(iter(ranking), None) if screening or len(ranking) == 1 else None
-        self.folder.write_manifest(self.design.dump() | {"shown": names, "chosen": chosen, "results": results})
+        self.folder.write_manifest(self.plan.dump() | {"shown": names, "chosen": chosen, "results": results})
 
-    def _rank(self, screening: list[Work]) -> list[str]:
-        losses: dict[str, list[float]] = {name: [] for name in self.design.candidates}
+    def _rank(self, screening: list[PlannedMeasurement]) -> list[str]:
+        losses: dict[str, list[float]] = {name: [] for name in self.plan.candidates}
         for item in screening:
             loss = self._read(item).get("loss", math.inf)
             losses[item.place["method"]].append(math.inf if math.isnan(loss) else loss)
         # Of two that tie, the one that leaves short inputs alone comes first.
-        shortest, methods = self.design.lengths[0], self.design.methods
+        shortest, methods = self.plan.lengths[0], self.plan.methods
         changes = {name: not methods[name].for_input(shortest).leaves_alone(shortest) for name in losses}
         return sorted(losses, key=lambda name: (round(fmean(losses[name] or [0]), 5), changes[name]))
 
     def _finalists(self, ranking: list[str] | None) -> list[str]:
         """The best few, with at least one that sees the whole input. Before the screening, a guess."""
-        design, shown = self.design, self.design.shown()
-        if design.options.methods is not None or not design.screened:
+        plan, shown = self.plan, self.plan.shown()
+        if plan.options.methods is not None or not plan.screened:
             return shown
-        ranking = ranking or sorted(design.candidates, key=lambda name: design.methods[name].sees_all)[3:] or shown
-        far = [name for name in ranking if design.methods[name].sees_all][:1]
+        ranking = ranking or sorted(plan.candidates, key=lambda name: plan.methods[name].sees_all)[3:] or shown
+        far = [name for name in ranking if plan.methods[name].sees_all][:1]
         best = list(dict.fromkeys(ranking[:1] + far + ranking))[:_FINALISTS]
         return [name for name in shown if name in (*BASELINES, *best)]
 
-    def _read(self, item: Work) -> dict[str, Any]:
+    def _read(self, item: PlannedMeasurement) -> dict[str, Any]:
         return read_json(self.folder.measurement(item.settings))
 
-    def _missing(self, work: list[Work]) -> list[Work]:
+    def _missing(self, work: list[PlannedMeasurement]) -> list[PlannedMeasurement]:
         distinct = {self.folder.measurement(item.settings): item for item in reversed(work)}
         return [item for file, item in reversed(distinct.items()) if not self._is_stored(item)]
 
-    def _is_stored(self, item: Work) -> bool:
+    def _is_stored(self, item: PlannedMeasurement) -> bool:
         try:
             return "seconds" in self._read(item)
         except (FileNotFoundError, InputError):  # a damaged one is measured again
             return False
 
     def _time_a_pass(self) -> None:
-        length = min(max(_TIMED_TOKENS, self.design.reader.targets), self.design.reference)
-        trial = self.agenda.loss("loss", "stock", length, self.design.passages[0])
+        length = min(max(_TIMED_TOKENS, self.plan.scorer.targets), self.plan.reference)
+        trial = self.schedule.loss("loss", "stock", length, self.plan.passages[0])
         for _ in range(2):  # the first warms up
-            with metered(torch.device(self.design.device)) as cost:
+            with measure_cost(torch.device(self.plan.device)) as cost:
                 trial.run()
         self._pace = (cost["seconds"], trial.flops)
 
     def _seconds(self, flops: float) -> float:
         return flops * (self._pace[0] + self._seconds_done) / (self._pace[1] + self._flops_done)
 
-    def _carry_out(self, work: list[Work], later: list[Work]) -> None:
+    def _measure(self, work: list[PlannedMeasurement], later: list[PlannedMeasurement]) -> None:
         work = self._missing(work)
         left = sum(item.flops for item in work + self._missing(later))
         for item in work:
             text = "{measure}: {method} at {length:,}".format(**item.place)
-            self.watcher.update(text, self._flops_done / max(self._flops_done + left, 1), self._seconds(left))
-            with metered(torch.device(self.design.device)) as cost:
+            self.listener.update(text, self._flops_done / max(self._flops_done + left, 1), self._seconds(left))
+            with measure_cost(torch.device(self.plan.device)) as cost:
                 try:
                     result = item.run()
                 except OutOfRangeError as error:

@@ -3,7 +3,7 @@
 import json
 from statistics import fmean, median
 
-from lengthgen.probe.findings import Findings
+from lengthgen.probe.results import ProbeResult
 from lengthgen.probe.retrieval import DEPTHS
 from lengthgen.probe.verdict import signed, stable_length
 from lengthgen.report.tables import NOTHING, Table, count
@@ -11,26 +11,26 @@ from lengthgen.report.tables import NOTHING, Table, count
 TASKS = {"passkey": "A pass key", "multikey": "One key among five"}
 
 
-def _loss(findings: Findings, method: str, length: int, measure: str = "loss") -> str:
-    loss = findings.loss(method, length, measure)
+def _loss(probe: ProbeResult, method: str, length: int, measure: str = "loss") -> str:
+    loss = probe.loss(method, length, measure)
     return "out of range" if loss is None else f"{loss:.3f}"
 
 
-def losses(findings: Findings) -> Table:
-    lengths = sorted({*findings.lengths, findings.reference}) if findings.lengths_of("loss") else []
-    longest, passages = findings.lengths[-1], len(findings.losses("truncate", findings.reference))
+def losses(probe: ProbeResult) -> Table:
+    lengths = sorted({*probe.lengths, probe.reference}) if probe.lengths_of("loss") else []
+    longest, passages = probe.lengths[-1], len(probe.losses("truncate", probe.reference))
     rows = [
         [
             name,
-            *(_loss(findings, name, length) for length in lengths),
-            count(stable_length(findings, name)),
-            NOTHING if name == "truncate" else signed(findings.gain(name, longest)),
+            *(_loss(probe, name, length) for length in lengths),
+            count(stable_length(probe, name)),
+            NOTHING if name == "truncate" else signed(probe.gain(name, longest)),
         ]
-        for name in findings.methods * bool(lengths)
+        for name in probe.methods * bool(lengths)
     ]
     return Table(
         "Loss as the context grows",
-        f"Nats a token on the same last {findings.record['targets']:,} tokens of {passages} "
+        f"Nats a token on the same last {probe.record['targets']:,} tokens of {passages} "
         f"passage{'s' * (passages != 1)}. Each method is set for {longest:,} tokens. "
         "Intervals are 95%, paired by passage.",
         ["method", *map(count, lengths), "stable up to", f"gain over truncation at {longest:,}"],
@@ -38,31 +38,31 @@ def losses(findings: Findings) -> Table:
     )
 
 
-def every_passage(findings: Findings) -> Table:
+def every_passage(probe: ProbeResult) -> Table:
     rows = [
         [name, count(length), "  ".join(f"{loss:.3f}" for loss in found)]
-        for name in findings.methods
-        for length in findings.lengths
-        if (found := findings.losses(name, length))
+        for name in probe.methods
+        for length in probe.lengths
+        if (found := probe.losses(name, length))
     ]
     return Table("Every passage's loss", "", ["method", "length", "passages"], rows, (0, 2))
 
 
-def screening(findings: Findings) -> Table:
-    longest, methods = findings.lengths[-1], findings.record["methods"]
-    ranked = sorted((loss, name) for name in methods if (loss := findings.loss(name, longest, "screening")) is not None)
+def screening(probe: ProbeResult) -> Table:
+    longest, methods = probe.lengths[-1], probe.record["methods"]
+    ranked = sorted((loss, name) for name in methods if (loss := probe.loss(name, longest, "screening")) is not None)
     rows = [
-        [name, f"{loss:.3f}", "chosen" if name == findings.chosen else "measured in full" * (name in findings.methods)]
+        [name, f"{loss:.3f}", "chosen" if name == probe.chosen else "measured in full" * (name in probe.methods)]
         for loss, name in ranked
     ]
     note = "On passages that no other table uses. The best method that sees the whole input always goes on."
     return Table("Screening", note, ["method", f"loss at {longest:,}", ""], rows, (0, 2))
 
 
-def costs(findings: Findings) -> Table:
-    longest, rows = findings.lengths[-1], []
-    for name, entry in findings.record["methods"].items():
-        found = findings.results("screening", name, longest) or findings.results("loss", name, longest)
+def costs(probe: ProbeResult) -> Table:
+    longest, rows = probe.lengths[-1], []
+    for name, entry in probe.record["methods"].items():
+        found = probe.results("screening", name, longest) or probe.results("loss", name, longest)
         if found:
             memory = max(result["memory"] or 0 for result in found)
             rows.append(
@@ -72,31 +72,31 @@ def costs(findings: Findings) -> Table:
                     "yes" if entry["sees_all"] else "no",
                     f"{median(result['seconds'] for result in found):.3g}",
                     f"{memory / 1e9:.2f}" if memory else NOTHING,
-                    signed(findings.short_cost(name)) if name in findings.methods else NOTHING,
+                    signed(probe.short_cost(name)) if name in probe.methods else NOTHING,
                 ]
             )
-    header = ["method", "settings", "sees all", "seconds", "peak GB", f"loss added at {findings.reference:,}"]
-    note = f"One pass over {longest:,} tokens on {findings.record['device']}. Memory includes the model."
+    header = ["method", "settings", "sees all", "seconds", "peak GB", f"loss added at {probe.reference:,}"]
+    note = f"One pass over {longest:,} tokens on {probe.record['device']}. Memory includes the model."
     return Table("Settings and costs", note, header, rows, (0, 1))
 
 
-def config_entries(findings: Findings) -> Table:
-    methods = findings.record["methods"]
+def config_entries(probe: ProbeResult) -> Table:
+    methods = probe.record["methods"]
     rows = [[name, json.dumps(entry)] for name, method in methods.items() if (entry := method["rope_parameters"])]
     note = "transformers does these by itself. Pass the whole entry, since it replaces the model's own."
     return Table("Config entries", note, ["method", "rope_parameters"], rows, (0, 1))
 
 
-def retrieval(findings: Findings, task: str) -> Table:
+def retrieval(probe: ProbeResult, task: str) -> Table:
     rows = []
-    for name in findings.methods:
-        for length in findings.lengths_of("retrieval"):
-            answers = [answer for answer in findings.answers(name, length) if answer.task == task]
+    for name in probe.methods:
+        for length in probe.lengths_of("retrieval"):
+            answers = [answer for answer in probe.answers(name, length) if answer.task == task]
             groups = [[answer for answer in answers if answer.depth == depth] for depth in DEPTHS] if answers else []
             cells = [
                 f"{sum(a.right for a in some)} of {len(some)} ({fmean(a.gain for a in some):+.1f})" for some in groups
             ]
-            rows += [[name, count(length) + " (control)" * (length <= findings.trained), *cells]] * bool(cells)
+            rows += [[name, count(length) + " (control)" * (length <= probe.trained), *cells]] * bool(cells)
     return Table(
         f"Retrieval: {TASKS[task].lower()}",
         "Answers that greedy decoding gets right. In brackets, the nats by which the needle raises the answer's "
@@ -106,7 +106,7 @@ def retrieval(findings: Findings, task: str) -> Table:
     )
 
 
-def diagnoses(findings: Findings) -> Table:
+def diagnoses(probe: ProbeResult) -> Table:
     rows = [
         [
             name,
@@ -115,9 +115,9 @@ def diagnoses(findings: Findings) -> Table:
             f"{found['first_token_share']:.1%}",
             f"{resolution(found):.3g}",
         ]
-        for name in findings.methods
-        for length in findings.lengths_of("diagnosis")
-        for found in findings.results("diagnosis", name, length)
+        for name in probe.methods
+        for length in probe.lengths_of("diagnosis")
+        for found in probe.results("diagnosis", name, length)
     ]
     return Table(
         "Receptive field and attention resolution",

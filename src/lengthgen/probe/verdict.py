@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from statistics import fmean
 
-from lengthgen.probe.findings import Findings
+from lengthgen.probe.results import ProbeResult
 from lengthgen.probe.retrieval import DEPTHS
 from lengthgen.report.tables import NOTHING
 from lengthgen.stats import Interval
@@ -26,50 +26,50 @@ def _clear(interval: Interval | None) -> bool:
     return interval is not None and interval.low > 0
 
 
-def stable_length(findings: Findings, method: str) -> int | None:
+def stable_length(probe: ProbeResult, method: str) -> int | None:
     best, stable = math.inf, None
-    for length in findings.lengths_of("loss"):
-        loss = findings.loss(method, length)
+    for length in probe.lengths_of("loss"):
+        loss = probe.loss(method, length)
         if loss is None or math.isinf(loss) or loss > best + STABLE_WITHIN:
             break
         best, stable = min(best, loss), length
     return stable
 
 
-def sentences(findings: Findings) -> Iterator[tuple[str, str]]:
+def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
     """Each with its heading."""
-    claimed, longest = findings.record["claimed"], findings.lengths[-1]
+    claimed, longest = probe.record["claimed"], probe.lengths[-1]
     text = f"{claimed:,} tokens, by its config." if claimed else "Its config gives none."
     yield (
         "Claimed context",
-        text + f" The trained length was given as {findings.trained:,}." * (claimed != findings.trained),
+        text + f" The trained length was given as {probe.trained:,}." * (claimed != probe.trained),
     )
-    if not findings.lengths_of("loss"):
+    if not probe.lengths_of("loss"):
         yield "No verdict", "It rests on the loss, which was not measured."
         return
-    yield "Stable", _stability(findings)
-    yield "More context helps", _help(findings)
-    if longest <= findings.trained:
+    yield "Stable", _stability(probe)
+    yield "More context helps", _help(probe)
+    if longest <= probe.trained:
         yield "Best method", "None is needed: no length past the trained one was tested."
         return
-    yield "Best method", _best(findings)
-    if (chosen := findings.chosen) is not None:
-        cost = findings.short_cost(chosen)
-        text = f"{chosen} changes the loss at {findings.reference:,} tokens by {signed(cost)} nats."
+    yield "Best method", _best(probe)
+    if (chosen := probe.chosen) is not None:
+        cost = probe.short_cost(chosen)
+        text = f"{chosen} changes the loss at {probe.reference:,} tokens by {signed(cost)} nats."
         if cost is not None and cost.value == 0:
-            text = f"None: {chosen} leaves inputs of {findings.reference:,} tokens as they are."
-        if findings.record["methods"][chosen]["follows_length"]:
+            text = f"None: {chosen} leaves inputs of {probe.reference:,} tokens as they are."
+        if probe.record["methods"][chosen]["follows_length"]:
             text += " That holds if each input's own length is passed as `length`."
         yield "Cost on short inputs", text
-    if recall := _recall(findings):
+    if recall := _recall(probe):
         yield "Far recall", recall
 
 
-def _recall(findings: Findings) -> str:
+def _recall(probe: ProbeResult) -> str:
     """What the loss on ordinary text hides."""
-    longest, parts = findings.lengths[-1], []
-    for name in findings.methods:
-        found = [a for a in findings.answers(name, longest) if a.task == "passkey" and a.depth == DEPTHS[0]]
+    longest, parts = probe.lengths[-1], []
+    for name in probe.methods:
+        found = [a for a in probe.answers(name, longest) if a.task == "passkey" and a.depth == DEPTHS[0]]
         if found:
             parts.append(
                 f"{name} {sum(a.right for a in found)} of {len(found)} ({fmean(a.gain for a in found):+.1f} nats)"
@@ -77,64 +77,62 @@ def _recall(findings: Findings) -> str:
     return f"Pass keys found near the start of {longest:,} tokens: {', '.join(parts)}." if parts else ""
 
 
-def _stability(findings: Findings) -> str:
-    if (stable := stable_length(findings, "stock")) is None:
+def _stability(probe: ProbeResult) -> str:
+    if (stable := stable_length(probe, "stock")) is None:
         return "At no tested length: the loss is not finite. Try --dtype fp32."
-    past = next((length for length in sorted({*findings.lengths, findings.reference}) if length > stable), None)
+    past = next((length for length in sorted({*probe.lengths, probe.reference}) if length > stable), None)
     if past is None:
         return f"Up to {stable:,} tokens, the longest tested."
-    if (loss := findings.loss("stock", past)) is None:
-        return f"Up to {stable:,} tokens. It cannot take {past:,}: {findings.out_of_range['stock', past]}."
-    return (
-        f"Up to {stable:,} tokens. At {past:,} the loss goes from {findings.loss('stock', stable):.2f} to {loss:.2f}."
-    )
+    if (loss := probe.loss("stock", past)) is None:
+        return f"Up to {stable:,} tokens. It cannot take {past:,}: {probe.out_of_range['stock', past]}."
+    return f"Up to {stable:,} tokens. At {past:,} the loss goes from {probe.loss('stock', stable):.2f} to {loss:.2f}."
 
 
-def _help(findings: Findings) -> str:
+def _help(probe: ProbeResult) -> str:
     """The last step in length, among the stable ones, whose gain has an interval above zero."""
-    limit = stable_length(findings, "stock") or 0
-    stable = [length for length in findings.lengths_of("loss") if length <= limit]
+    limit = stable_length(probe, "stock") or 0
+    stable = [length for length in probe.lengths_of("loss") if length <= limit]
     if len(stable) < 2:
         return "Not known: that takes two stable lengths. Add shorter ones."
-    if len(findings.losses("stock", stable[0])) < 2:
+    if len(probe.losses("stock", stable[0])) < 2:
         return "Not known: that takes two passages or more."
     for shorter, longer in reversed(list(pairwise(stable))):
-        if _clear(saving := findings.saving(("stock", longer), ("stock", shorter))):
+        if _clear(saving := probe.saving(("stock", longer), ("stock", shorter))):
             text = f"Up to {longer:,} tokens: the step from {shorter:,} gains {signed(saving)} nats."
             return text + " No later step shows a clear gain." * (longer < stable[-1])
     return f"No step from {stable[0]:,} to {stable[-1]:,} tokens shows a clear gain on these documents."
 
 
-def _best(findings: Findings) -> str:
-    longest, chosen = findings.lengths[-1], findings.chosen
-    leads = [name for name in findings.methods if name != chosen and _clear(findings.gain(name, longest))]
-    others = [name for name in findings.methods if name not in ("stock", "truncate")]
+def _best(probe: ProbeResult) -> str:
+    longest, chosen = probe.lengths[-1], probe.chosen
+    leads = [name for name in probe.methods if name != chosen and _clear(probe.gain(name, longest))]
+    others = [name for name in probe.methods if name not in ("stock", "truncate")]
     if chosen is None:
         text = "There was too little text to choose on other documents." if others else "No extension was measured."
     else:
-        how = "chosen on other documents" if findings.lengths_of("screening") else "the only one asked for"
-        text = f"{chosen}, {how}, gains {signed(findings.gain(chosen, longest))} nats over truncation at {longest:,}."
-        if not findings.record["methods"][chosen]["sees_all"]:
+        how = "chosen on other documents" if probe.lengths_of("screening") else "the only one asked for"
+        text = f"{chosen}, {how}, gains {signed(probe.gain(chosen, longest))} nats over truncation at {longest:,}."
+        if not probe.record["methods"][chosen]["sees_all"]:
             text += " It stays fluent, but its layers do not see tokens that have left their window."
-        if _clear(findings.gain(chosen, longest)):
+        if _clear(probe.gain(chosen, longest)):
             return text
     if leads:
         return f"{text} Not chosen, but ahead of truncation here: {', '.join(leads)}. Confirm that on other text."
-    if len(findings.losses("truncate", longest)) < 2:
+    if len(probe.losses("truncate", longest)) < 2:
         return f"{text} One passage gives no interval."
     return f"Nothing beats truncation. {text}"
 
 
-def usage(findings: Findings) -> str:
+def usage(probe: ProbeResult) -> str:
     """Python that applies the chosen method, and truncation too if that is as good."""
-    longest, chosen = findings.lengths[-1], findings.chosen
-    if longest <= findings.trained or not findings.lengths_of("loss"):
+    longest, chosen = probe.lengths[-1], probe.chosen
+    if longest <= probe.trained or not probe.lengths_of("loss"):
         return ""
     names = [chosen] if chosen else []
-    if chosen is None or not _clear(findings.gain(chosen, longest)):
+    if chosen is None or not _clear(probe.gain(chosen, longest)):
         names.append("truncate")
-    blocks = ["import lengthgen as lg", *(_extend(findings, name) for name in names)]
-    entries = {name: findings.record["methods"][name]["rope_parameters"] for name in findings.methods}
+    blocks = ["import lengthgen as lg", *(_extend(probe, name) for name in names)]
+    entries = {name: probe.record["methods"][name]["rope_parameters"] for name in probe.methods}
     blocks += [
         f'# {name} without lengthgen, in config.json:\n# "rope_parameters": {json.dumps(entry)}'
         for name, entry in entries.items()
@@ -143,9 +141,9 @@ def usage(findings: Findings) -> str:
     return "\n\n".join(blocks)
 
 
-def _extend(findings: Findings, name: str) -> str:
-    options = {"length": findings.lengths[-1]} | findings.record["methods"][name]["settings"]
-    if findings.trained != findings.record["claimed"]:
-        options["train_length"] = findings.trained
+def _extend(probe: ProbeResult, name: str) -> str:
+    options = {"length": probe.lengths[-1]} | probe.record["methods"][name]["settings"]
+    if probe.trained != probe.record["claimed"]:
+        options["train_length"] = probe.trained
     arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
     return f'with lg.extend(model, "{name}", {arguments}):\n    output = model.generate(**inputs)'

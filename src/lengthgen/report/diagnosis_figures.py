@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from lengthgen.report import style
 from lengthgen.report.figures import MOST_PANELS
 from lengthgen.report.results import MethodResult
-from lengthgen.report.style import Picture
+from lengthgen.report.style import RenderedFigure
 from lengthgen.store.files import slug
 
 Found = list[dict[str, Any]]
@@ -28,7 +28,7 @@ def _train_tokens(method: MethodResult) -> int:
     return method.entry["setup"]["extent"]["train_tokens"]
 
 
-def diagnosis_figures(methods: list[MethodResult]) -> Iterator[Picture]:
+def diagnosis_figures(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     shown = [(method, found) for method in methods if (found := _longest(method))][:MOST_PANELS]
     if not shown:
         return
@@ -46,7 +46,7 @@ def diagnosis_figures(methods: list[MethodResult]) -> Iterator[Picture]:
             yield _maps(method.name, maps[0][0].label, maps[0][1])
 
 
-def _gradient(methods: list[MethodResult]) -> Picture:
+def _gradient(methods: list[MethodResult]) -> RenderedFigure:
     figure, axes = style.single([method.name for method in methods])
     for index, method in enumerate(methods):
         for found in _longest(method):
@@ -67,7 +67,7 @@ def _gradient(methods: list[MethodResult]) -> Picture:
     return style.finish(figure, "receptive_field", caption)
 
 
-def _by_layer(shown: list[tuple[MethodResult, Found]], key: str, x: str, y: str, caption: str) -> Picture:
+def _by_layer(shown: list[tuple[MethodResult, Found]], key: str, x: str, y: str, caption: str) -> RenderedFigure:
     figure, grid = style.panels([method.name for method, _ in shown], sharex=True)
     layers = max(len(found[0][key]) for _, found in shown)
     looks: list[dict[str, Any]] = [style.look(layer) | {"marker": "", "linewidth": 0.9} for layer in range(layers)]
@@ -86,7 +86,7 @@ def _by_layer(shown: list[tuple[MethodResult, Found]], key: str, x: str, y: str,
     )
 
 
-def _maps(name: str, seeds: str, maps: dict[str, Any]) -> Picture:
+def _maps(name: str, seeds: str, maps: dict[str, Any]) -> RenderedFigure:
     # Hints past the Latin letters have no glyph in the figure's font.
     tokens = [token if token.isascii() else "•" for token in maps["tokens"]]
     labels = [f"{token} {','.join(map(str, ids)):>3}" for token, ids in zip(tokens, maps["ids"], strict=True)]
@@ -103,7 +103,7 @@ def _maps(name: str, seeds: str, maps: dict[str, Any]) -> Picture:
     return style.finish(figure, f"attention_{slug(name)}", f"Attention of {name}, {seeds}, on one example.")
 
 
-def score_curves(curves: Mapping[str, np.ndarray]) -> Picture:
+def score_curves(curves: Mapping[str, np.ndarray]) -> RenderedFigure:
     """Each encoding's (heads, distances) scores before training."""
     figure, grid = style.panels(list(curves), sharex=True)
     for index, (axes, scores) in enumerate(zip(grid, curves.values(), strict=True)):

@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 from lengthgen.report import style
 from lengthgen.report.results import MethodResult
 from lengthgen.report.seed_tables import seed_grid
-from lengthgen.report.style import Picture
+from lengthgen.report.style import RenderedFigure
 from lengthgen.report.tables import METRIC_NAMES, lengths_of
 
 MOST_PANELS = 36
@@ -34,7 +34,7 @@ def _draw_scores(axes: Axes, method: MethodResult, index: int, metric: str) -> l
     return drawn
 
 
-def by_length(methods: list[MethodResult], metric: str) -> Picture:
+def by_length(methods: list[MethodResult], metric: str) -> RenderedFigure:
     figure, axes = style.single([method.name for method in methods])
     drawn = [value for index, method in enumerate(methods) for value in _draw_scores(axes, method, index, metric)]
     style.length_axis(axes, lengths_of(methods))
@@ -45,7 +45,7 @@ def by_length(methods: list[MethodResult], metric: str) -> Picture:
     return style.finish(figure, metric, caption)
 
 
-def by_method(methods: list[MethodResult]) -> Iterator[Picture]:
+def by_method(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     if len(methods) < 3:
         return
     methods, metric, drawn = methods[:MOST_PANELS], methods[0].metric, []
@@ -63,7 +63,7 @@ def by_method(methods: list[MethodResult]) -> Iterator[Picture]:
     )
 
 
-def by_position(methods: list[MethodResult]) -> Iterator[Picture]:
+def by_position(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     curves: list[tuple[int, list[float], list[list[float]]]] = []
     for index, method in enumerate(methods):
         for length in reversed(method.lengths):
@@ -84,7 +84,7 @@ def by_position(methods: list[MethodResult]) -> Iterator[Picture]:
     yield style.finish(figure, "loss_by_position", "Loss by position in the longest test, in logarithmic bins.")
 
 
-def training(methods: list[MethodResult]) -> Iterator[Picture]:
+def training(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     trainings: dict[str, tuple[int, MethodResult]] = {}
     for index, method in enumerate(methods):
         if any(run.log for run in method.runs):
@@ -111,7 +111,7 @@ def training(methods: list[MethodResult]) -> Iterator[Picture]:
     yield from _tracked([method for _, method in shown])
 
 
-def _tracked(methods: list[MethodResult]) -> Iterator[Picture]:
+def _tracked(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     methods = [method for method in methods if any("scores" in entry for run in method.runs for entry in run.log)]
     if not methods:
         return
@@ -142,7 +142,7 @@ def _tracked(methods: list[MethodResult]) -> Iterator[Picture]:
     )
 
 
-def length_grids(methods: list[MethodResult]) -> Iterator[Picture]:
+def length_grids(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     sizes = {method.name: [size for size in method.entry["sizes"] if size[1]] for method in methods}
     methods = [method for method in methods if sizes[method.name] and method.counted][:MOST_PANELS]
     if not methods:
@@ -157,7 +157,7 @@ def length_grids(methods: list[MethodResult]) -> Iterator[Picture]:
     yield style.finish(figure, "length_grid", "Median exact match, in percent, on each pair of lengths.")
 
 
-def seed_grids(methods: list[MethodResult]) -> Iterator[Picture]:
+def seed_grids(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     shown = []
     for method in methods:
         grids = {length: found for length in method.lengths if (found := seed_grid(method, length))}

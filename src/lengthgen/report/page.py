@@ -13,7 +13,7 @@ from lengthgen.report import diagnosis_tables, figures, seed_tables, style, tabl
 from lengthgen.report.diagnosis_figures import diagnosis_figures
 from lengthgen.report.prediction import prediction
 from lengthgen.report.results import MethodResult, StudyResult
-from lengthgen.report.style import Picture
+from lengthgen.report.style import RenderedFigure
 from lengthgen.report.tables import METRIC_NAMES, Table
 from lengthgen.store.files import write_bytes
 from lengthgen.version import __version__
@@ -24,7 +24,7 @@ _MISTAKES = 6
 @dataclass
 class Section:
     title: str
-    parts: list[Table | Picture]
+    parts: list[Table | RenderedFigure]
     folded: tuple[Table, ...] = ()
     """Long tables, shown on a click."""
 
@@ -40,7 +40,7 @@ def _sections(methods: list[MethodResult]) -> Iterator[Section]:
             diagnosis_tables.certificates(methods),
         ],
     )
-    seeds: list[Table | Picture] = [
+    seeds: list[Table | RenderedFigure] = [
         *figures.by_method(methods),
         seed_tables.seeds_by_length(methods),
         seed_tables.differences(methods),
@@ -55,7 +55,7 @@ def _sections(methods: list[MethodResult]) -> Iterator[Section]:
             seed_tables.every_run(methods),
         ],
     )
-    others: list[Table | Picture] = [*figures.length_grids(methods), *figures.by_position(methods)]
+    others: list[Table | RenderedFigure] = [*figures.length_grids(methods), *figures.by_position(methods)]
     for metric in METRIC_NAMES:
         if metric != headline and any(method.has(metric) for method in methods):
             others += [] if metric == "bits_per_byte" else [figures.by_length(methods, metric)]
@@ -114,9 +114,9 @@ def write_page(study: StudyResult, page: Path, figure_folder: Path) -> None:
     with style.drawing():
         for number, group in enumerate(study.groups(), 1):
             for section in _sections(group):
-                section.parts = [part for part in section.parts if isinstance(part, Picture) or part.rows]
+                section.parts = [part for part in section.parts if isinstance(part, RenderedFigure) or part.rows]
                 for part in section.parts:
-                    if isinstance(part, Picture):
+                    if isinstance(part, RenderedFigure):
                         part.name += f"-{number}" * (number > 1)
                         save_picture(part, figure_folder)
                 if len(study.groups()) > 1:
@@ -135,9 +135,9 @@ def write_page(study: StudyResult, page: Path, figure_folder: Path) -> None:
     write_bytes(page, html.encode())
 
 
-def save_picture(picture: Picture, folder: Path) -> None:
-    write_bytes(folder / f"{picture.name}.svg", picture.svg, durable=False)
-    write_bytes(folder / f"{picture.name}.pdf", picture.pdf, durable=False)
+def save_picture(rendered: RenderedFigure, folder: Path) -> None:
+    write_bytes(folder / f"{rendered.name}.svg", rendered.svg, durable=False)
+    write_bytes(folder / f"{rendered.name}.pdf", rendered.pdf, durable=False)
 
 
 def render(template: str, **values: Any) -> str:

@@ -9,7 +9,7 @@ from lengthgen import stats
 from lengthgen.errors import shorten
 from lengthgen.report import style
 from lengthgen.report.results import MethodResult
-from lengthgen.report.style import Picture
+from lengthgen.report.style import RenderedFigure
 from lengthgen.report.tables import NOTHING, Table
 
 _LEAST_METHODS = 4
@@ -56,7 +56,7 @@ def _points(methods: list[MethodResult]) -> tuple[list[_Point], str]:
     return points, meaning
 
 
-def prediction(methods: list[MethodResult]) -> list[Table | Picture]:
+def prediction(methods: list[MethodResult]) -> list[Table | RenderedFigure]:
     """Rank correlations and a scatter plot, if enough methods were diagnosed."""
     points, meaning = _points(methods)
     return [_table(points, meaning), _scatter(methods, points, meaning)] if points else []
@@ -79,7 +79,7 @@ def _table(points: list[_Point], meaning: str) -> Table:
     )
 
 
-def _scatter(methods: list[MethodResult], points: list[_Point], meaning: str) -> Picture:
+def _scatter(methods: list[MethodResult], points: list[_Point], meaning: str) -> RenderedFigure:
     names, shown = list(points[0].diagnostics), sorted({point.method for point in points})
     figure, grid = style.panels([""] * len(names), size=(2.5, 2.1 + 0.03 * len(shown)), sharey=True)
     looks: dict[int, dict[str, Any]] = {n: style.look(n) | {"linestyle": "", "alpha": 0.8} for n in shown}

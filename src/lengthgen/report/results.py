@@ -8,7 +8,7 @@ from typing import Any
 
 from lengthgen import stats
 from lengthgen.store.folders import RunFolder, StudyFolder
-from lengthgen.store.records import Cell, Scores, Status
+from lengthgen.store.records import LengthScores, RunScores, RunStatus
 
 NEVER_LEARNED, GENERALIZES, BREAKS, OUT_OF_RANGE = "never learned", "generalizes", "breaks", "out of range"
 LEARNED, DIVERGED, FAILED, UNFINISHED = "learned", "diverged", "failed", "unfinished"
@@ -22,8 +22,8 @@ class RunResult:
     init_seed: int
     data_seed: int
     folder: RunFolder
-    status: Status
-    scores: Scores
+    status: RunStatus
+    scores: RunScores
 
     @property
     def label(self) -> str:
@@ -38,7 +38,7 @@ class RunResult:
     def log(self) -> list[dict[str, Any]]:
         return self.folder.log()
 
-    def cell(self, length: int, second: int | None = None) -> Cell | None:
+    def cell(self, length: int, second: int | None = None) -> LengthScores | None:
         return self.scores.cells.get((length, second))
 
 

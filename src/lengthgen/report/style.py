@@ -34,7 +34,7 @@ _SETTINGS: dict[Any, Any] = {
 
 
 @dataclass
-class Picture:
+class RenderedFigure:
     name: str
     caption: str
     svg: bytes
@@ -48,12 +48,12 @@ def drawing() -> Iterator[None]:
         yield
 
 
-def finish(figure: Figure, name: str, caption: str) -> Picture:
+def finish(figure: Figure, name: str, caption: str) -> RenderedFigure:
     svg, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     figure.set_layout_engine("none")  # keeps the layout just made
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Picture(name, caption, svg.getvalue(), pdf.getvalue())
+    return RenderedFigure(name, caption, svg.getvalue(), pdf.getvalue())
 
 
 def look(index: int) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from lengthgen.errors import InputError
 from lengthgen.store import queue
 from lengthgen.store.files import FORMAT, digest, read_json, read_versioned, write_bytes, write_json
-from lengthgen.store.records import Scores, Status
+from lengthgen.store.records import RunScores, RunStatus
 
 
 @contextmanager
@@ -78,13 +78,13 @@ class RunFolder:
         for file in [*self.path.glob(".*.safetensors.*.partial"), *self.path.glob("certificate*.json")]:
             file.unlink(missing_ok=True)
 
-    def stored_status(self) -> Status:
+    def stored_status(self) -> RunStatus:
         try:
-            return Status(**read_json(self.path / "status.json"))
+            return RunStatus(**read_json(self.path / "status.json"))
         except (FileNotFoundError, InputError):  # it is rewritten too often to be synced, so a crash can empty it
-            return Status("stopped" if self.holds_results() else "waiting")
+            return RunStatus("stopped" if self.holds_results() else "waiting")
 
-    def status(self) -> Status:
+    def status(self) -> RunStatus:
         """As stored, unless the lock or Slurm's queue shows otherwise."""
         status = self.stored_status()
         if status.ended:
@@ -114,7 +114,7 @@ class RunFolder:
     def in_queue(self) -> bool:
         return self._slurm_job()[1] is not None
 
-    def write_status(self, status: Status) -> None:
+    def write_status(self, status: RunStatus) -> None:
         write_json(self.path / "status.json", asdict(status), durable=status.state in ("diverged", "failed"))
 
     def in_use(self) -> bool:
@@ -135,14 +135,14 @@ class RunFolder:
     def write_log(self, entries: list[dict[str, Any]]) -> None:
         write_bytes(self.path / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
-    def scores(self, settings: dict[str, Any]) -> Scores:
+    def scores(self, settings: dict[str, Any]) -> RunScores:
         file = self._scores_file(settings)
         try:
-            return Scores.read(read_json(file))
+            return RunScores.read(read_json(file))
         except (FileNotFoundError, InputError):  # damaged scores are measured again
-            return Scores(settings)
+            return RunScores(settings)
 
-    def write_scores(self, scores: Scores) -> None:
+    def write_scores(self, scores: RunScores) -> None:
         write_json(self._scores_file(scores.settings), scores.dump())
 
     def _scores_file(self, settings: dict[str, Any]) -> Path:
@@ -160,7 +160,7 @@ class ResultFolder:
         self.results = path / "results.csv"
         self.report = path / "report.html"
         self.figures = path / "figures"
-        self.shelf = path / "corpus"
+        self.corpora = path / "corpus"
         self.lock_file = path / "study.lock"
 
     def locked(self) -> Any:
@@ -171,17 +171,17 @@ class ResultFolder:
         """Create the folder and hold its lock. If the input is refused, leave the folder as it was found."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Name a folder for --out.")
-        new = [path for path in (self.path, self.lock_file, self.shelf) if not path.exists()]
+        new = [path for path in (self.path, self.lock_file, self.corpora) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot create {self.path}: {error.strerror}") from None
         with self.locked():
-            shelved = set(self.shelf.glob("*"))
+            tokenized = set(self.corpora.glob("*"))
             try:
                 yield
             except InputError:
-                added = set(self.shelf.glob("*")) - shelved
+                added = set(self.corpora.glob("*")) - tokenized
                 for path in [*added, *(new if not self.manifest_file.exists() else [])]:
                     if path.is_dir():
                         shutil.rmtree(path, ignore_errors=True)

@@ -28,7 +28,7 @@ class PositionBin:
 
 
 @dataclass
-class Cell:
+class LengthScores:
     """One model's scores at one length."""
 
     length: int
@@ -55,11 +55,11 @@ class Cell:
 
 
 @dataclass
-class Scores:
+class RunScores:
     """All that was measured on one run under one set of evaluation settings."""
 
     settings: dict[str, Any]
-    cells: dict[tuple[int, int | None], Cell] = field(default_factory=dict)
+    cells: dict[tuple[int, int | None], LengthScores] = field(default_factory=dict)
     certificate: dict[str, Any] | None = None
 
     def dump(self) -> dict[str, Any]:
@@ -68,18 +68,18 @@ class Scores:
 
     @classmethod
     def read(cls, record: dict[str, Any]) -> Self:
-        cells = {(cell.length, cell.second_length): cell for cell in map(Cell.read, record["cells"])}
+        cells = {(cell.length, cell.second_length): cell for cell in map(LengthScores.read, record["cells"])}
         return cls(record["settings"], cells, record["certificate"])
 
 
-State = Literal["waiting", "queued", "training", "evaluating", "stopped", "done", "diverged", "failed"]
+RunState = Literal["waiting", "queued", "training", "evaluating", "stopped", "done", "diverged", "failed"]
 
 
 @dataclass
-class Status:
+class RunStatus:
     """Where a run stands."""
 
-    state: State = "waiting"
+    state: RunState = "waiting"
     step: int = 0
     loss: float | None = None
     seconds: float = 0.0

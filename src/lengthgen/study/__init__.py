@@ -1,1 +1,1 @@
-"""Methods × seeds: from a study file to trained and scored runs."""
+"""Methods × seeds: reads a study file, and plans its runs."""

@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from lengthgen.evaluation import Predictor
+from lengthgen.devices import seeded
+from lengthgen.evaluation import DecoderPredictor
+from lengthgen.runs.method import Method
 from lengthgen.store.files import digest
-from lengthgen.study.method import Method
-from lengthgen.study.plan import Plan
+from lengthgen.study.plan import StudyPlan
 from lengthgen.tasks import DataSource
-from lengthgen.training.trainer import Trainer, seeded
 
 _TIMED_TOKENS = 4096
 """A larger batch is timed on a part of this size, on a CPU."""
@@ -19,7 +19,7 @@ _SECONDS = 0.4
 
 
 @dataclass
-class Estimate:
+class TimeEstimate:
     method: str
     runs: int
     """Still to do."""
@@ -29,9 +29,9 @@ class Estimate:
     scoring: float
 
 
-def estimate(plan: Plan) -> tuple[list[Estimate], float]:
+def estimate(plan: StudyPlan) -> tuple[list[TimeEstimate], float]:
     """Each method's costs, and the seconds of all runs added up."""
-    rows: dict[str, Estimate] = {}
+    rows: dict[str, TimeEstimate] = {}
     step_seconds: dict[str, float] = {}
     total, threads = 0.0, torch.get_num_threads()
     try:
@@ -41,36 +41,30 @@ def estimate(plan: Plan) -> tuple[list[Estimate], float]:
                 task = plan.tasks[method.name]
                 if method.name not in rows:
                     scoring = _time_scoring(method, task, plan.device)
-                    rows[method.name] = Estimate(method.name, 0, plan.entries[method.name]["parameters"], 0, scoring)
+                    rows[method.name] = TimeEstimate(
+                        method.name, 0, plan.entries[method.name]["parameters"], 0, scoring
+                    )
                 rows[method.name].runs += 1
                 total += rows[method.name].scoring
             first, folder = run.methods[0], plan.folder.run(run.name)
             if not folder.weights.exists():
-                if (key := digest(first.setup.identity())) not in step_seconds:
+                if (key := digest(first.training.identity())) not in step_seconds:
                     step_seconds[key] = time_step(first, plan.tasks[first.name], plan.device)
-                rows[first.name].training = step_seconds[key] * first.setup.train.steps
-                total += step_seconds[key] * (first.setup.train.steps - folder.status().step)
+                rows[first.name].training = step_seconds[key] * first.training.train.steps
+                total += step_seconds[key] * (first.training.train.steps - folder.status().step)
     finally:
         torch.set_num_threads(threads)
     return list(rows.values()), total
 
 
 def time_step(method: Method, task: DataSource, device: str) -> float:
-    setup, config = method.setup, method.setup.train
+    training, config = method.training, method.training.train
     rows = config.batch_size
     if device == "cpu":
-        rows = min(rows, max(_TIMED_TOKENS // setup.extent.train_tokens, 1))
-    with seeded(0):
-        decoder = setup.build(task.vocabulary).to(device)
+        rows = min(rows, max(_TIMED_TOKENS // training.extent.train_tokens, 1))
     parts = -(-config.accumulate * rows // config.batch_size)
-    trainer = Trainer(
-        decoder,
-        task,
-        setup.ids.build(),
-        config.model_copy(update={"batch_size": rows, "accumulate": parts}),
-        0,
-        0,
-    )
+    smaller = replace(training, train=config.model_copy(update={"batch_size": rows, "accumulate": parts}))
+    trainer = smaller.trainer(task, 0, 0, device)
     whole = _time(lambda step: float(trainer.step(step)))
     if rows == config.batch_size:
         return whole
@@ -81,15 +75,15 @@ def time_step(method: Method, task: DataSource, device: str) -> float:
 def _time_scoring(method: Method, task: DataSource, device: str) -> float:
     """Long tests are not run: their time is extrapolated from the growth up to a few thousand tokens."""
     with seeded(0):
-        model = Predictor(method.build(task).to(device).eval(), method.setup.ids.build())
+        model = DecoderPredictor(method.build(task).to(device).eval(), method.training.ids.build())
     total = 0.0
     known: list[tuple[int, float]] = []
-    for size in method.exam(task).sizes():
-        tokens, examples = task.footprint(size).tokens, method.exam(task).examples_at(size)
+    for size in method.evaluator(task).sizes():
+        tokens, examples = task.footprint(size).tokens, method.evaluator(task).examples_at(size)
         if tokens <= _TIMED_TOKENS or not known:
             count = min(max(_TIMED_TOKENS // 2 // tokens, 1), examples)
-            exam, started = method.exam(task, examples=count), time.perf_counter()
-            exam.score(model, size)
+            evaluator, started = method.evaluator(task, examples=count), time.perf_counter()
+            evaluator.score(model, size)
             known.append((tokens, (time.perf_counter() - started) / count))
             total += known[-1][1] * examples
         else:

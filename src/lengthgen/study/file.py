@@ -11,8 +11,9 @@ from typing import Any
 
 from lengthgen import recipes
 from lengthgen.errors import InputError, shorten, suggest, under
+from lengthgen.options import OptionTable, has, leaves, merge, nest, read_override
 from lengthgen.study.slurm_config import SlurmConfig
-from lengthgen.study.tables import MOST_METHODS, Table, expand_sweep, has, leaves, merge, nest, read_override
+from lengthgen.study.sweeps import MOST_METHODS, expand_sweep
 from lengthgen.textfiles import read_text
 
 MOST_SEEDS = 1000
@@ -25,14 +26,14 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 
 @dataclass
-class Draft:
+class MethodDraft:
     """One method as written."""
 
-    table: Table
+    table: OptionTable
     """The study's sections with the method's changes."""
     seeds: list[tuple[int, int]]
     written_as: str
-    own: Table
+    own: OptionTable
 
 
 @dataclass
@@ -41,12 +42,12 @@ class StudyFile:
     origin: Path
     """The folder that paths are relative to."""
     name: str
-    methods: dict[str, Draft]
-    overrides: Table
+    methods: dict[str, MethodDraft]
+    overrides: OptionTable
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
 
     @contextmanager
-    def blame(self, draft: Draft | None = None) -> Iterator[None]:
+    def blame(self, draft: MethodDraft | None = None) -> Iterator[None]:
         """Reword an error to name the file, or the override, and the key as the user wrote it."""
         try:
             yield
@@ -86,7 +87,7 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else list(value) if isinstance(value, tuple | range) else value
 
 
-def _parse(text: str) -> Table:
+def _parse(text: str) -> OptionTable:
     try:
         return tomllib.loads(text.rstrip("\x1a"))
     except (ValueError, RecursionError) as error:
@@ -98,7 +99,7 @@ def _parse(text: str) -> Table:
         raise InputError(f"not valid TOML: {error}.{hint}") from None
 
 
-def _read_methods(study: StudyFile, written: Table, table: Table) -> None:
+def _read_methods(study: StudyFile, written: OptionTable, table: OptionTable) -> None:
     _check_keys(table, ("name", "methods", "slurm", *_SECTIONS, *_CHOICES))
     with under("slurm"):
         study.slurm = SlurmConfig.read(table.get("slurm", {}))
@@ -130,7 +131,7 @@ def _read_methods(study: StudyFile, written: Table, table: Table) -> None:
                     _check_keys(change, ("task", "model", "train", "eval", *_CHOICES))
             if variant in study.methods:
                 raise InputError(f'two methods are named "{variant}"', "methods")
-            study.methods[variant] = Draft(reduce(merge, changes, merged), own_seeds, name, own)
+            study.methods[variant] = MethodDraft(reduce(merge, changes, merged), own_seeds, name, own)
             runs += len(own_seeds)
         if len(study.methods) > MOST_METHODS or runs > MOST_RUNS:
             raise InputError(f"a study holds at most {MOST_METHODS:,} methods and {MOST_RUNS:,} runs", "methods")
@@ -146,7 +147,7 @@ def kept_values(study: StudyFile) -> list[str]:
     ]
 
 
-def _check_keys(table: Table, known: Sequence[str]) -> None:
+def _check_keys(table: OptionTable, known: Sequence[str]) -> None:
     for key in table:
         if key not in known:
             raise InputError(f"unknown key. {suggest(key, known)}", key)

@@ -6,26 +6,25 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+from lengthgen.devices import Hardware, count_cores
 from lengthgen.errors import InputError, require_extra, shorten, suggest, under
-from lengthgen.evaluation import EvalConfig, exam_for
-from lengthgen.ids import Footprint
+from lengthgen.evaluation import EvalConfig, evaluator_for
+from lengthgen.ids import InputBounds
+from lengthgen.options import leaves
 from lengthgen.registry import digest_of
+from lengthgen.runs.limits import check_tests, check_training
+from lengthgen.runs.measuring import is_complete
+from lengthgen.runs.method import Method
+from lengthgen.runs.request import RunRequest
+from lengthgen.runs.spec import TrainingSpec
+from lengthgen.runs.stored import write_run
 from lengthgen.store.files import digest, slug
 from lengthgen.store.folders import StudyFolder
-from lengthgen.store.records import Status
-from lengthgen.study.file import Draft, StudyFile
-from lengthgen.study.fitting import tracking_exam
-from lengthgen.study.hardware import Hardware
-from lengthgen.study.job import is_complete
-from lengthgen.study.launcher import Order
-from lengthgen.study.limits import check_tests, check_training
-from lengthgen.study.method import Method
-from lengthgen.study.setup import Setup
-from lengthgen.study.stored import write_run
-from lengthgen.study.tables import leaves
+from lengthgen.store.records import RunStatus
+from lengthgen.study.file import MethodDraft, StudyFile, kept_values
 from lengthgen.tasks import DataSource
 from lengthgen.tasks.text.documents import list_skipped
-from lengthgen.training.devices import count_cores
+from lengthgen.training.loop import tracking_evaluator
 
 _WORK_A_THREAD = 2 * 10**8
 """Parameters × tokens in a step. With less for each thread, they mostly wait for one another."""
@@ -40,18 +39,18 @@ class PlannedRun:
 
 
 @dataclass
-class _Sketch:
+class _UnsizedMethod:
     """A method whose defaults are not yet sized."""
 
-    draft: Draft
-    setup: Setup
+    draft: MethodDraft
+    training: TrainingSpec
     eval: EvalConfig
     task: DataSource
-    train: Footprint
-    test: Footprint
+    train: InputBounds
+    test: InputBounds
 
 
-class Plan:
+class StudyPlan:
     """Making one writes nothing but tokenized corpora. `commit` writes the rest."""
 
     def __init__(self, study: StudyFile, folder: StudyFolder, only: Sequence[str] | None, hardware: Hardware) -> None:
@@ -61,21 +60,21 @@ class Plan:
         self.runs: dict[str, PlannedRun] = {}
         self.tasks: dict[str, DataSource] = {}
         """By method."""
-        self.notices: list[str] = []
-        self._opened: dict[str, tuple[DataSource, dict[str, Any], Footprint]] = {}
+        self._skipped_files: list[str] = []
+        self._opened: dict[str, tuple[DataSource, dict[str, Any], InputBounds]] = {}
         chosen = _select(study, only)
         stored = self._read_stored(chosen)
-        sketches = {name: self._sketch(draft) for name, draft in study.methods.items()}
-        self._share_windows(sketches, stored)
-        self._check_kinship(sketches, stored)
-        self._keys = {name: digest(sketch.setup.identity()) for name, sketch in sketches.items()}
+        all_unsized = {name: self._read_unsized(draft) for name, draft in study.methods.items()}
+        self._share_windows(all_unsized, stored)
+        self._require_same_study(all_unsized, stored)
+        self._keys = {name: digest(unsized.training.identity()) for name, unsized in all_unsized.items()}
         """Methods with one key share their training."""
         self._study_runs = len(
             {(key, seeds) for name, key in self._keys.items() for seeds in study.methods[name].seeds}
         )
         self.entries = dict(stored)
         for name in chosen:
-            self._add(name, sketches, stored)
+            self._add(name, all_unsized, stored)
         # In the file's order, then the methods that only earlier versions of the file had.
         self.entries = {name: self.entries[name] for name in [*study.methods, *stored] if name in self.entries}
 
@@ -86,17 +85,22 @@ class Plan:
             if not all(is_complete(self.folder.run(run.name), self.entries[method.name]) for method in run.methods)
         ]
 
-    def orders(self) -> list[Order]:
+    def requests(self) -> list[RunRequest]:
         return [
-            Order(run.name, [method.name for method in run.methods], run.methods[0].setup.train.steps)
+            RunRequest(run.name, [method.name for method in run.methods], run.methods[0].training.train.steps)
             for run in self.pending()
         ]
 
+    def notices(self) -> list[str]:
+        """What the user should know before the runs start: outranked overrides, skipped files and warnings."""
+        warnings = [f"{name}: {warning}" for name in self.tasks for warning in self.entries[name]["warnings"]]
+        return [*kept_values(self.study), *self._skipped_files, *warnings]
+
     def threads(self, run: PlannedRun) -> int:
         """It depends on neither --jobs nor what is left to do, so neither can change a result."""
-        setup, parameters = run.methods[0].setup, self.entries[run.methods[0].name]["parameters"]
-        useful = parameters * setup.train.batch_size * setup.extent.train_tokens // _WORK_A_THREAD
-        return setup.train.threads or max(min(self.hardware.cores or count_cores() // self._study_runs, useful), 1)
+        training, parameters = run.methods[0].training, self.entries[run.methods[0].name]["parameters"]
+        useful = parameters * training.train.batch_size * training.extent.train_tokens // _WORK_A_THREAD
+        return training.train.threads or max(min(self.hardware.cores or count_cores() // self._study_runs, useful), 1)
 
     def commit(self) -> None:
         # The manifest first: a folder that has runs and no manifest would look like somebody else's.
@@ -121,7 +125,7 @@ class Plan:
         pending = {planned.name for planned in self.pending()}
         for name in self.runs:
             run = self.folder.run(name)
-            status = run.status() if run.holds_results() else Status()
+            status = run.status() if run.holds_results() else RunStatus()
             if not run.in_use():
                 run.drop_ticket()
                 run.write_status(replace(status, state="waiting" if name in pending else "done", detail=""))
@@ -150,95 +154,97 @@ class Plan:
             f"{self.folder.path} holds a different study: {why}. Nothing was changed; choose another --out."
         )
 
-    def _sketch(self, draft: Draft) -> _Sketch:
+    def _read_unsized(self, draft: MethodDraft) -> _UnsizedMethod:
         with self.study.blame(draft):
-            setup = Setup.read(draft.table, self.study.origin)
+            training = TrainingSpec.read(draft.table, self.study.origin)
             with under("eval"):
                 config = EvalConfig.read(draft.table.get("eval", {}))
-            if (key := digest(setup.task.dump())) not in self._opened:
+            if (key := digest(training.task.dump())) not in self._opened:
                 with under("task"):
-                    task = setup.task.build()
-                    facts = task.prepare(self.study.origin, self.folder.shelf)
-                    self._opened[key] = task, facts, task.footprint(None)
-                self.notices += list_skipped(facts.get("skipped", []))
-            task, facts, train = self._opened[key]
+                    task = training.task.build()
+                    data = task.prepare(self.study.origin, self.folder.corpora)
+                    self._opened[key] = task, data, task.footprint(None)
+                self._skipped_files += list_skipped(data.get("skipped", []))
+            task, data, train = self._opened[key]
             with under("eval"):
-                exam = exam_for(task)(task, config)
+                evaluator = evaluator_for(task)(task, config)
             with under("train"):
-                tracking = tracking_exam(task, setup.train)
-            sizes = exam.sizes() + (tracking.sizes() if tracking else [])
+                tracking = tracking_evaluator(task, training.train)
+            sizes = evaluator.sizes() + (tracking.sizes() if tracking else [])
             with under("eval.lengths"):
                 corners = {
                     max(sizes, key=lambda s: (s.length, s.second or 0)),
                     max(s for s in sizes if s.second is None),
                 }
                 test = reduce(or_, map(task.footprint, corners))
-            return _Sketch(draft, replace(setup, data=facts), exam.config, task, train, test)
+            return _UnsizedMethod(draft, replace(training, data=data), evaluator.config, task, train, test)
 
-    def _share_windows(self, sketches: dict[str, _Sketch], stored: dict[str, dict[str, Any]]) -> None:
+    def _share_windows(self, all_unsized: dict[str, _UnsizedMethod], stored: dict[str, dict[str, Any]]) -> None:
         """Methods on one corpus are scored on the same targets, whatever lengths each asks for."""
         contexts: dict[str, int] = {}
         known = [(entry["setup"]["data"], entry["eval"]["context"]) for entry in stored.values()]
-        for facts, context in known + [(sketch.setup.data, sketch.eval.context) for sketch in sketches.values()]:
-            if facts:
-                contexts[facts["digest"]] = max(contexts.get(facts["digest"], 0), context)
-        for sketch in sketches.values():
-            if sketch.setup.data:
-                sketch.eval = sketch.eval.model_copy(update={"context": contexts[sketch.setup.data["digest"]]})
+        for data, context in known + [
+            (unsized.training.data, unsized.eval.context) for unsized in all_unsized.values()
+        ]:
+            if data:
+                contexts[data["digest"]] = max(contexts.get(data["digest"], 0), context)
+        for unsized in all_unsized.values():
+            if unsized.training.data:
+                unsized.eval = unsized.eval.model_copy(update={"context": contexts[unsized.training.data["digest"]]})
 
-    def _check_kinship(self, sketches: dict[str, _Sketch], stored: dict[str, dict[str, Any]]) -> None:
+    def _require_same_study(self, all_unsized: dict[str, _UnsizedMethod], stored: dict[str, dict[str, Any]]) -> None:
         kinds = {entry["setup"]["task"]["kind"] for entry in stored.values()}
-        if stored and not kinds & {sketch.setup.task.kind for sketch in sketches.values()}:
+        if stored and not kinds & {unsized.training.task.kind for unsized in all_unsized.values()}:
             raise self._different(f"its task is {', '.join(sorted(kinds))}")
-        if stored and not stored.keys() & sketches.keys():
+        if stored and not stored.keys() & all_unsized.keys():
             raise self._different(f"its methods are {shorten(', '.join(stored))}")
 
-    def _add(self, name: str, sketches: dict[str, _Sketch], stored: dict[str, dict[str, Any]]) -> None:
-        sketch, group = sketches[name], [other for other, key in self._keys.items() if key == self._keys[name]]
-        if name in stored and (difference := self._difference(sketch, stored[name])):
+    def _add(self, name: str, all_unsized: dict[str, _UnsizedMethod], stored: dict[str, dict[str, Any]]) -> None:
+        unsized, sharing = all_unsized[name], [other for other, key in self._keys.items() if key == self._keys[name]]
+        if name in stored and (difference := self._difference(unsized, stored[name])):
             raise self._different(f'method "{name}" was trained with {difference}')
-        twin = stored.get(name) or next((e for e in stored.values() if not self._difference(sketch, e)), None)
+        twin = stored.get(name) or next((e for e in stored.values() if not self._difference(unsized, e)), None)
         if twin is not None:
             stem, sized_for = twin["stem"], _footprint(twin)
         else:
-            stem, sized_for = slug(group[0]), reduce(or_, (sketches[other].test for other in group))
+            stem, sized_for = slug(sharing[0]), reduce(or_, (all_unsized[other].test for other in sharing))
             if any(entry["stem"] == stem for entry in stored.values()):
                 stem += f"-{self._keys[name][:6]}"
 
-        with self.study.blame(sketch.draft):
-            setup = sketch.setup.settle(sketch.train, sized_for)
-            reached = setup.ids.build().highest(sketch.test, training=False)
-            setup = replace(setup, extent=replace(setup.extent, test_id=max(reached, setup.extent.test_id)))
-            method = Method.read(name, setup, sketch.eval, self.study.origin)
-            entry = method.describe(sketch.task)
-            check_training(setup, entry["parameters"], self.hardware)
-            if setup.train.tensorboard:
+        with self.study.blame(unsized.draft):
+            training = unsized.training.settle(unsized.train, sized_for)
+            reached = training.ids.build().highest(unsized.test, training=False)
+            training = replace(training, extent=replace(training.extent, test_id=max(reached, training.extent.test_id)))
+            method = Method.read(name, training, unsized.eval, self.study.origin)
+            entry = method.describe(unsized.task)
+            check_training(training, entry["parameters"], self.hardware)
+            if training.train.tensorboard:
                 require_extra("tensorboard", "tensorboard", "train.tensorboard")
-            check_tests(setup, sketch.test, sketch.eval.examples, self.device)
+            check_tests(training, unsized.test, unsized.eval.examples, self.device)
         earlier = [(run["init_seed"], run["data_seed"]) for run in stored.get(name, {}).get("runs", [])]
         runs = []
-        for init, data in sorted({*earlier, *sketch.draft.seeds}):
+        for init, data in sorted({*earlier, *unsized.draft.seeds}):
             run = f"{stem}-seed{init}" if init == data else f"{stem}-init{init}-data{data}"
             self.runs.setdefault(run, PlannedRun(run, init, data)).methods.append(method)
             runs.append({"init_seed": init, "data_seed": data, "run": run})
-        self.tasks[name] = sketch.task
+        self.tasks[name] = unsized.task
         self.entries[name] = entry | {"stem": stem, "sized_for": asdict(sized_for), "runs": runs}
 
-    def _difference(self, sketch: _Sketch, entry: dict[str, Any]) -> str | None:
+    def _difference(self, unsized: _UnsizedMethod, entry: dict[str, Any]) -> str | None:
         """How a stored method's training differs from this one's, if it does."""
         record = entry["setup"]
-        for name in {*record["code"], *sketch.setup.sources()}:
-            source = sketch.setup.sources().get(name)
+        for name in {*record["code"], *unsized.training.sources()}:
+            source = unsized.training.sources().get(name)
             if source is None or name not in record["code"]:
                 return f"{name}" if source is None else f"no {name}"
             if record["code"][name] != digest_of(source):
                 return f"an earlier version of {name}"
         # Read again, so that options added by a later release take their defaults on both sides.
-        before = dict(leaves(Setup.restore(record, self.study.origin, sketch.setup.sources()).identity()))
+        before = dict(leaves(TrainingSpec.restore(record, self.study.origin, unsized.training.sources()).identity()))
         try:
-            now = dict(leaves(sketch.setup.settle(sketch.train, _footprint(entry)).identity()))
+            now = dict(leaves(unsized.training.settle(unsized.train, _footprint(entry)).identity()))
         except InputError:
-            now = dict(leaves(sketch.setup.identity()))
+            now = dict(leaves(unsized.training.identity()))
         for key in [*before, *now]:
             if before.get(key) != now.get(key):
                 if key == ("task", "corpus"):
@@ -248,8 +254,8 @@ class Plan:
         return None
 
 
-def _footprint(entry: dict[str, Any]) -> Footprint:
-    return Footprint(**entry["sized_for"] | {"places": tuple(entry["sized_for"]["places"])})
+def _footprint(entry: dict[str, Any]) -> InputBounds:
+    return InputBounds(**entry["sized_for"] | {"places": tuple(entry["sized_for"]["places"])})
 
 
 def _select(study: StudyFile, only: Sequence[str] | None) -> list[str]:

@@ -8,15 +8,15 @@ from numpy.random import Generator
 from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.spec import Count
 from lengthgen.tasks import numbers
-from lengthgen.tasks.layout import BuiltIn, Piece, digit_piece, first
+from lengthgen.tasks.assembly import BuiltInTask, Segment, digit_segment, first
 
 _FIRST_HINT = 0x4E00
 """Hints past the Latin letters are shown as consecutive characters from here."""
 _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 
-class Arithmetic(BuiltIn):
-    class Config(BuiltIn.Config):
+class Arithmetic(BuiltInTask):
+    class Config(BuiltInTask.Config):
         zero_pad: bool = True
         """Pad numbers with zeros to the length that the longest possible result needs."""
         reverse: Literal["answer", "all", "none"] = "answer"
@@ -58,17 +58,17 @@ class Arithmetic(BuiltIn):
         places: np.ndarray,
         hints: np.ndarray | None,
         answer: bool,
-    ) -> Piece:
+    ) -> Segment:
         """Write the lowest `counts` digits. `places` is for the widest number, lowest digit first."""
         width = digits.shape[1]
-        piece = digit_piece(digits, places[..., :width], first(counts, width))
+        segment = digit_segment(digits, places[..., :width], first(counts, width))
         marks = None
         if hints is not None:
             symbols = self.config.hint_symbols
             marks = self.vocabulary - symbols + (hints[:, None] + np.arange(width)) % symbols
         if self.config.reverse != "all" and not (answer and self.config.reverse == "answer"):
-            piece, marks = piece.reversed(), None if marks is None else marks[:, ::-1]
-        return piece if marks is None else piece.marked(marks)
+            segment, marks = segment.reversed(), None if marks is None else marks[:, ::-1]
+        return segment if marks is None else segment.marked(marks)
 
     def answer(self, response: str) -> str:
         digits = response[1::2] if self.config.index_hints else response

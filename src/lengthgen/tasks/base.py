@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from numpy.random import Generator
 
-from lengthgen.ids import Footprint
+from lengthgen.ids import InputBounds
 from lengthgen.spec import Spec
 from lengthgen.tasks.sequences import Sequences
 
@@ -44,7 +44,7 @@ class DataSource:
     def vocabulary(self) -> int:
         raise NotImplementedError
 
-    def footprint(self, size: Size | None) -> Footprint:
+    def footprint(self, size: Size | None) -> InputBounds:
         """The most that a test of this size needs; for None, the most that training does."""
         raise NotImplementedError
 

@@ -13,15 +13,15 @@ from pydantic import Field
 
 from lengthgen.spec import Length
 from lengthgen.tasks import numbers
+from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, first
 from lengthgen.tasks.base import Size
-from lengthgen.tasks.layout import FIRST_DIGIT, BuiltIn, Piece, first
 from lengthgen.tasks.sequences import Sequences
 
 
-class ManyOperands(BuiltIn):
+class ManyOperands(BuiltInTask):
     """The sum of many numbers, by running sums. A second length sets how many. Hard ones are mostly nines."""
 
-    class Config(BuiltIn.Config):
+    class Config(BuiltInTask.Config):
         train_operands: Annotated[Length, Field(ge=2)] = 10
         """The most operands in training, and the number in tests without a second length."""
 
@@ -69,7 +69,7 @@ class ManyOperands(BuiltIn):
         sums = numbers.carried(np.pad(operands.cumsum(1), ((0, 0), (1, 0), (0, 0))))
 
         # Each number with its sign in slot 0, lowest digit first. An operand is then mirrored.
-        def block(digits: np.ndarray, signs: np.ndarray, keep: np.ndarray, order: int) -> Piece:
+        def block(digits: np.ndarray, signs: np.ndarray, keep: np.ndarray, order: int) -> Segment:
             shape = (batch, digits.shape[1], width + 1)
             tokens = np.concatenate([np.broadcast_to(signs[:, None], (*shape[:2], 1)), digits + FIRST_DIGIT], 2)
             slots, rows = np.arange(width + 1), np.arange(shape[1])[:, None]
@@ -77,7 +77,7 @@ class ManyOperands(BuiltIn):
             tokens, place, number, kept, is_digit = (
                 np.broadcast_to(x, shape)[..., ::order].reshape(batch, -1) for x in arrays
             )
-            return Piece(tokens, (place, number), kept, is_digit)
+            return Segment(tokens, (place, number), kept, is_digit)
 
         last_sign = (np.arange(most) == counts[:, None] - 1)[:, :, None] & (np.arange(width + 1) == 0)
         given = block(operands, np.full(most, self.codes["+"]), present & ~last_sign, -1)

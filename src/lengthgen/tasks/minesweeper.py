@@ -13,17 +13,17 @@ from numpy.random import Generator
 
 from lengthgen.errors import InputError, shorten
 from lengthgen.tasks import numbers
+from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, first
 from lengthgen.tasks.base import Size
-from lengthgen.tasks.layout import FIRST_DIGIT, BuiltIn, Piece, first
 from lengthgen.tasks.sequences import Sequences
 
 _MARK = "/"
 
 
-class Minesweeper(BuiltIn):
+class Minesweeper(BuiltInTask):
     """Fill in a board's counts. A length is a side; a second length sets the height. Hard boards are dense."""
 
-    class Config(BuiltIn.Config):
+    class Config(BuiltInTask.Config):
         row_marks: bool = False
         """Start each row of the response with a mark whose ID lies beside its first cell. Not in the paper."""
 
@@ -62,13 +62,13 @@ class Minesweeper(BuiltIn):
         framed = np.pad(mines & inside, ((0, 0), (1, 1), (1, 1))).astype(np.int64)
         around = sum(framed[:, y : y + height, x : x + width] for y, x in product(range(3), repeat=2))
 
-        def board(empty: np.ndarray | int, marked: bool) -> Piece:
+        def board(empty: np.ndarray | int, marked: bool) -> Segment:
             """Row by row, each after a mark in column 1."""
             tokens = np.where(mines, self.codes["M"], empty)
             tokens = np.pad(tokens, ((0, 0), (0, 0), (1, 0)), constant_values=self.codes.get(_MARK, 0))
             keep = np.concatenate([inside[:, :, :1] & marked, inside], 2)
             rows, columns = np.divmod(np.arange(height * (width + 1)), width + 1)
-            return Piece(tokens.reshape(count, -1), (columns + 1, rows + 2), keep.reshape(count, -1))
+            return Segment(tokens.reshape(count, -1), (columns + 1, rows + 2), keep.reshape(count, -1))
 
         given, solved = board(self.codes["E"], False), board(around + FIRST_DIGIT, self.config.row_marks)
         return self.assemble(count, [given, self.sign("=", 1, 1)], [solved], rng)

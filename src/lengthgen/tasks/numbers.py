@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from lengthgen.errors import InputError, shorten
 from lengthgen.spec import MAX_LENGTH
-from lengthgen.tasks.layout import first
+from lengthgen.tasks.assembly import first
 
 _SEPARATORS = ",_'’ \u00a0\u2009\u202f"
 _PLAIN = re.compile(r"[0-9]+")

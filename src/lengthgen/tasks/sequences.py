@@ -8,7 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from lengthgen.ids import Layout, Scheme
+from lengthgen.ids import IdScheme, TokenLayout
 
 
 @dataclass
@@ -74,16 +74,16 @@ class Sequences:
             row += len(group)
         return cls(*stacked)  # type: ignore[arg-type]
 
-    def layout(self) -> Layout:
+    def layout(self) -> TokenLayout:
         """Of the inputs: every token but each example's last."""
         real = self.real[:, 1:]
-        return Layout(
+        return TokenLayout(
             real,
             None if self.places is None else self.places[:, :-1] * real[..., None],
             None if self.digits is None else self.digits[:, :-1] & real,
         )
 
-    def batch(self, scheme: Scheme, rng: Generator, training: bool) -> Batch:
+    def batch(self, scheme: IdScheme, rng: Generator, training: bool) -> Batch:
         layout = self.layout()
         tokens = torch.from_numpy(self.tokens.astype(np.int64, copy=False))
         return Batch(

@@ -12,13 +12,13 @@ from numpy.random import Generator
 
 from lengthgen.errors import InputError, shorten
 from lengthgen.tasks import numbers
+from lengthgen.tasks.assembly import BuiltInTask, Segment, digit_segment, first
 from lengthgen.tasks.base import Size
 from lengthgen.tasks.columns import Column, Columns
-from lengthgen.tasks.layout import BuiltIn, Piece, digit_piece, first
 from lengthgen.tasks.sequences import Sequences
 
 
-class Copy(BuiltIn):
+class Copy(BuiltInTask):
     """Repeat a string of digits. Hard examples are long runs of one symbol."""
 
     symbols = "0123456789="
@@ -44,11 +44,11 @@ class Copy(BuiltIn):
         return CopyColumns()
 
     def _write(self, string: np.ndarray, lengths: np.ndarray, rng: Generator | None) -> Sequences:
-        given, sign, response = self._pieces(string, lengths, first(lengths, string.shape[1]))
+        given, sign, response = self._segments(string, lengths, first(lengths, string.shape[1]))
         return self.assemble(len(string), [given, sign], [response], rng)
 
-    def _pieces(self, string: np.ndarray, lengths: np.ndarray, keep: np.ndarray) -> tuple[Piece, Piece, Piece]:
-        given = digit_piece(string, np.arange(string.shape[1]) + 2, keep)
+    def _segments(self, string: np.ndarray, lengths: np.ndarray, keep: np.ndarray) -> tuple[Segment, Segment, Segment]:
+        given = digit_segment(string, np.arange(string.shape[1]) + 2, keep)
         return given, self.sign("=", 1), given
 
 
@@ -58,8 +58,8 @@ class Reverse(Copy):
     def columns(self) -> Columns:
         return ReverseColumns()
 
-    def _pieces(self, string: np.ndarray, lengths: np.ndarray, keep: np.ndarray) -> tuple[Piece, Piece, Piece]:
-        given = digit_piece(string, np.arange(string.shape[1]) + 1, keep)
+    def _segments(self, string: np.ndarray, lengths: np.ndarray, keep: np.ndarray) -> tuple[Segment, Segment, Segment]:
+        given = digit_segment(string, np.arange(string.shape[1]) + 1, keep)
         return given, self.sign("=", lengths[:, None] + 1), given.reversed()
 
 
@@ -75,9 +75,9 @@ class Parity(Copy):
     def columns(self) -> Columns:
         return ParityColumns()
 
-    def _pieces(self, string: np.ndarray, lengths: np.ndarray, keep: np.ndarray) -> tuple[Piece, Piece, Piece]:
-        given, sign, _ = super()._pieces(string, lengths, keep)
-        return given, sign, digit_piece(string.cumsum(1) % 2, given.places[0], keep)
+    def _segments(self, string: np.ndarray, lengths: np.ndarray, keep: np.ndarray) -> tuple[Segment, Segment, Segment]:
+        given, sign, _ = super()._segments(string, lengths, keep)
+        return given, sign, digit_segment(string.cumsum(1) % 2, given.places[0], keep)
 
 
 class CopyColumns(Columns):

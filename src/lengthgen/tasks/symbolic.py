@@ -10,7 +10,7 @@ from numpy.random import Generator
 from pydantic import model_validator
 
 from lengthgen.errors import InputError, shorten
-from lengthgen.ids import Footprint
+from lengthgen.ids import InputBounds
 from lengthgen.ids.abacus import count_runs
 from lengthgen.spec import MAX_LENGTH, Length, Spec
 from lengthgen.tasks.base import DataSource, Size
@@ -111,7 +111,7 @@ class Task(DataSource):
     def spell(self, tokens: Any) -> list[str]:
         return [self.names[token] for token in tokens.tolist()]
 
-    def footprint(self, size: Size | None) -> Footprint:
+    def footprint(self, size: Size | None) -> InputBounds:
         measured = size or Size(self.config.train_length)
         if (cells := self.cells(measured)) > MAX_LENGTH:
             raise InputError(f"a length of {measured} is {cells:,} symbols or more; the most is {MAX_LENGTH:,}")
@@ -120,7 +120,7 @@ class Task(DataSource):
         if size is None:
             samples.append(self.training_batch(rng, 4 * count))
         seen = Sequences.stack([sample for sample in samples if sample is not None])
-        return Footprint(
+        return InputBounds(
             seen.tokens.shape[1] - 1,
             () if seen.places is None else tuple(seen.places.max((0, 1)).tolist()),
             0 if seen.digits is None else int(count_runs(seen.digits).max()),

@@ -1,1 +1,1 @@
-"""The one training loop."""
+"""Trains a model: the optimizer step, the loop around it, checkpoints and data parallelism."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,11 @@ from torch import Tensor
 from lengthgen.errors import InputError
 from lengthgen.store.files import write_bytes
 from lengthgen.store.folders import RunFolder
-from lengthgen.training.trainer import Trainer
+from lengthgen.training.step import Trainer
 
 
 @dataclass
-class History:
+class TrainingHistory:
     """What training has done so far."""
 
     step: int = 0
@@ -60,7 +61,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
     return tensors, note
 
 
-def save_checkpoint(run: RunFolder, trainer: Trainer, history: History) -> None:
+def save_checkpoint(run: RunFolder, trainer: Trainer, history: TrainingHistory) -> None:
     """The one before it is kept, in case this one is damaged later."""
     tensors = {f"model/{name}": value for name, value in trainer.decoder.state_dict().items()}
     for number, state in trainer.optimizer.state_dict()["state"].items():
@@ -70,16 +71,16 @@ def save_checkpoint(run: RunFolder, trainer: Trainer, history: History) -> None:
         old.unlink()
 
 
-def restore_checkpoint(run: RunFolder, trainer: Trainer, notices: list[str]) -> History:
+def restore_checkpoint(run: RunFolder, trainer: Trainer, notice: Callable[[str], None]) -> TrainingHistory:
     """Load the newest sound checkpoint, if there is one."""
     for file in run.checkpoints():
         try:
             tensors, note = read_tensors(file)
-            history = History(**json.loads(note or "{}"))
+            history = TrainingHistory(**json.loads(note or "{}"))
             if not history.step:
                 raise InputError(f"{file} is damaged: it has no step")
         except InputError as error:
-            notices.append(f"{error}; going back to the state before it")
+            notice(f"{error}; going back to the state before it")
             continue
         weights: dict[str, Tensor] = {}
         state: dict[int, dict[str, Tensor]] = {}
@@ -92,6 +93,6 @@ def restore_checkpoint(run: RunFolder, trainer: Trainer, notices: list[str]) -> 
                 state.setdefault(int(number), {})[name] = value
         trainer.decoder.load_state_dict(weights)
         trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state})
-        notices.append(f"resuming from step {history.step}")
+        notice(f"resuming from step {history.step}")
         return history
-    return History()
+    return TrainingHistory()

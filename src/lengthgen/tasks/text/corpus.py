@@ -13,42 +13,42 @@ import numpy as np
 from lengthgen.errors import InputError, under
 from lengthgen.store.files import digest, read_json, write_json
 from lengthgen.tasks.text.documents import list_files, locate, read_documents
-from lengthgen.tasks.text.tokenizers import Bytes, load_tokenizer
+from lengthgen.tasks.text.tokenizers import ByteTokenizer, load_tokenizer
 
 
 def _token_type(size: int) -> np.dtype:
     return np.min_scalar_type(size - 1).newbyteorder("<")
 
 
-def shelve(path: str, field: str, tokenizer_name: str, origin: Path, shelf: Path) -> dict[str, Any]:
+def tokenize_corpus(path: str, field: str, tokenizer_name: str, origin: Path, corpora: Path) -> dict[str, Any]:
     """Tokenize into a folder of `shelf` named after the contents, unless the same files are there already."""
     skipped: list[str] = []
     with under("path"):
         root = locate(path, origin)
         files = list_files(root, skipped)
     stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
-    receipt = shelf / f"read-{digest([stamps, skipped, field, tokenizer_name])}.json"
-    if receipt.exists() and (shelf / (facts := read_json(receipt))["digest"]).is_dir():
-        return facts
+    receipt = corpora / f"read-{digest([stamps, skipped, field, tokenizer_name])}.json"
+    if receipt.exists() and (corpora / (record := read_json(receipt))["digest"]).is_dir():
+        return record
 
     tokenizer = load_tokenizer(tokenizer_name, origin)
-    shelf.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=shelf, prefix="partial-") as scratch:
+    corpora.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=corpora, prefix="partial-") as scratch:
         folder = Path(scratch) / "corpus"
         folder.mkdir()
         with under("path"):
-            facts = _write(read_documents(root, files, field, skipped), tokenizer, folder)
-            if not facts["tokens"]:
+            record = _write(read_documents(root, files, field, skipped), tokenizer, folder)
+            if not record["tokens"]:
                 left_out = f" Skipped: {', '.join(skipped[:5])}." if skipped else ""
                 raise InputError(f"{root} holds no text.{left_out}")
-        facts["skipped"] = skipped
-        if not (shelf / facts["digest"]).exists():
-            shutil.move(folder, shelf / facts["digest"])
-    write_json(receipt, facts)
-    return facts
+        record["skipped"] = skipped
+        if not (corpora / record["digest"]).exists():
+            shutil.move(folder, corpora / record["digest"])
+    write_json(receipt, record)
+    return record
 
 
-def _write(documents: Iterable[Iterable[str]], tokenizer: Bytes, folder: Path) -> dict[str, Any]:
+def _write(documents: Iterable[Iterable[str]], tokenizer: ByteTokenizer, folder: Path) -> dict[str, Any]:
     table = array("q")  # start, size and hash of each document
     end = 0
     with (folder / "tokens.bin").open("wb") as tokens_file, (folder / "bytes.bin").open("wb") as bytes_file:
@@ -76,9 +76,9 @@ def _write(documents: Iterable[Iterable[str]], tokenizer: Bytes, folder: Path) -
 class Corpus:
     """`train` and `test` are (parts, 2): the start and size of each part in `tokens`."""
 
-    def __init__(self, folder: Path, facts: dict[str, Any], held_out: float) -> None:
-        self.tokens = np.memmap(folder / "tokens.bin", _token_type(facts["symbols"]), "r")
-        if len(self.tokens) != facts["tokens"]:
+    def __init__(self, folder: Path, record: dict[str, Any], held_out: float) -> None:
+        self.tokens = np.memmap(folder / "tokens.bin", _token_type(record["symbols"]), "r")
+        if len(self.tokens) != record["tokens"]:
             raise InputError(f"{folder} is damaged. Delete it, and the corpus is tokenized again.")
         widths = folder / "bytes.bin"
         self._widths = np.memmap(widths, "<u2", "r") if widths.stat().st_size else None

@@ -8,13 +8,13 @@ from numpy.random import Generator
 from pydantic import Field
 
 from lengthgen.errors import InputError
-from lengthgen.ids import Footprint
+from lengthgen.ids import InputBounds
 from lengthgen.spec import Length, Spec
 from lengthgen.tasks.base import DataSource, Size
 from lengthgen.tasks.sequences import Sequences
-from lengthgen.tasks.text.corpus import Corpus, shelve
+from lengthgen.tasks.text.corpus import Corpus, tokenize_corpus
 from lengthgen.tasks.text.documents import SAMPLE
-from lengthgen.tasks.text.tokenizers import BYTES, Bytes, load_tokenizer
+from lengthgen.tasks.text.tokenizers import BYTES, ByteTokenizer, load_tokenizer
 
 
 class Text(DataSource):
@@ -37,7 +37,7 @@ class Text(DataSource):
     unit = "tokens"
 
     def prepare(self, origin: Path, shelf: Path) -> dict[str, Any]:
-        facts = shelve(self.config.path, self.config.field, self.config.tokenizer, origin, shelf)
+        facts = tokenize_corpus(self.config.path, self.config.field, self.config.tokenizer, origin, shelf)
         self.reopen(facts, origin, shelf)
         longest = self.corpus.train[:, 1].max(initial=0)
         if longest < self.span(self.config.train_length):
@@ -48,39 +48,41 @@ class Text(DataSource):
         return facts
 
     def reopen(self, facts: dict[str, Any], origin: Path, shelf: Path) -> None:
-        self._facts, self._origin, self._shelf = facts, origin, shelf
+        self._record, self._origin, self._corpora = facts, origin, shelf
         self._corpus: Corpus | None = None
-        self._tokenizer: Bytes | None = None
+        self._tokenizer: ByteTokenizer | None = None
 
     @property
     def corpus(self) -> Corpus:
         """Opened on first use, so that a model loads without it."""
         if self._corpus is None:
-            folder, config = self._shelf / self._facts["digest"], self.config
+            folder, config = self._corpora / self._record["digest"], self.config
             if not folder.is_dir():
-                found = shelve(config.path, config.field, config.tokenizer, self._origin, self._shelf)
-                if found["digest"] != self._facts["digest"]:
+                found = tokenize_corpus(config.path, config.field, config.tokenizer, self._origin, self._corpora)
+                if found["digest"] != self._record["digest"]:
                     raise InputError(f'the corpus "{config.path}" has changed since this model was trained')
-            self._corpus = Corpus(folder, self._facts, config.held_out)
+            self._corpus = Corpus(folder, self._record, config.held_out)
             self._train_ends = self._corpus.train[:, 1].cumsum()
         return self._corpus
 
     @property
-    def tokenizer(self) -> Bytes:
+    def tokenizer(self) -> ByteTokenizer:
         if self._tokenizer is None:
-            self._tokenizer = load_tokenizer(self.config.tokenizer, self._origin, self._shelf / self._facts["digest"])
+            self._tokenizer = load_tokenizer(
+                self.config.tokenizer, self._origin, self._corpora / self._record["digest"]
+            )
         return self._tokenizer
 
     @property
     def vocabulary(self) -> int:
-        return self._facts["symbols"] + 1  # the last is BOS
+        return self._record["symbols"] + 1  # the last is BOS
 
     def span(self, length: int) -> int:
         """The document tokens behind an input of this length and its last target."""
         return length + (not self.config.bos)
 
-    def footprint(self, size: Size | None) -> Footprint:
-        return Footprint(size.length if size else self.config.train_length)
+    def footprint(self, size: Size | None) -> InputBounds:
+        return InputBounds(size.length if size else self.config.train_length)
 
     def training_batch(self, rng: Generator, count: int) -> Sequences:
         parts = self.corpus.train

@@ -11,7 +11,7 @@ BYTES = "bytes"
 _FILE = "tokenizer.json"
 
 
-class Bytes:
+class ByteTokenizer:
     size = 256
 
     def encode(self, text: str) -> tuple[np.ndarray, np.ndarray | None]:
@@ -25,7 +25,7 @@ class Bytes:
         pass
 
 
-class Pretrained(Bytes):
+class HFTokenizer(ByteTokenizer):
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         backend.no_truncation()
@@ -48,21 +48,21 @@ class Pretrained(Bytes):
         self._backend.save(str(folder / _FILE))
 
 
-def load_tokenizer(name: str, origin: Path, saved: Path | None = None) -> Bytes:
+def load_tokenizer(name: str, origin: Path, saved: Path | None = None) -> ByteTokenizer:
     """By name, from a folder relative to `origin`, or from the copy that a corpus keeps in `saved`."""
     if name == BYTES:
-        return Bytes()
+        return ByteTokenizer()
     require_extra("transformers", "hf", "a Hugging Face tokenizer")
     from tokenizers import Tokenizer
     from transformers import AutoTokenizer
 
     if saved is not None and (saved / _FILE).exists():
-        return Pretrained(Tokenizer.from_file(str(saved / _FILE)))
+        return HFTokenizer(Tokenizer.from_file(str(saved / _FILE)))
     local = origin / Path(name).expanduser()
     try:
         if local.is_file():
-            return Pretrained(Tokenizer.from_file(str(local)))
+            return HFTokenizer(Tokenizer.from_file(str(local)))
         found = AutoTokenizer.from_pretrained(str(local) if local.is_dir() else name, trust_remote_code=False)
-        return Pretrained(found.backend_tokenizer)
+        return HFTokenizer(found.backend_tokenizer)
     except Exception as error:
         raise InputError(f'cannot load "{name}". {describe(error)}', "tokenizer") from error

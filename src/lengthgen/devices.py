@@ -1,0 +1,88 @@
+"""Finds the devices that work can use, tells what fits on them, and sets up their arithmetic."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from lengthgen.errors import InputError
+
+CLUSTER = "a node"
+"""In place of a device, for runs that will go to other machines."""
+_LARGEST_NODE = 2 * 10**12
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What each run of a study will be given, which sets its threads and its limits."""
+
+    device: str
+    cores: int | None = None
+    """Cores for each run. By default this machine's, shared among the runs."""
+    processes: int = 1
+    """How many processes train each run together."""
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def find_devices(wanted: str = "auto") -> list[str]:
+    """Every CUDA GPU, or else Apple's GPU, or else the CPU; or the one asked for."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    apple = ["mps"] if torch.backends.mps.is_available() else []
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", wanted):
+        raise InputError(f'unknown device "{wanted}". Choose from: auto, cpu, cuda, cuda:N, mps.')
+    options = {"auto": gpus or apple or ["cpu"], "cpu": ["cpu"], "cuda": gpus, "mps": apple}
+    found = options.get(wanted, [gpu for gpu in gpus if gpu == wanted])
+    if not found:
+        raise InputError(f'device "{wanted}" is not available; there is {", ".join([*gpus, *apple, "cpu"])}')
+    return found
+
+
+def memory_of(device: str) -> int | None:
+    """Bytes in all, if the system tells."""
+    if device == CLUSTER:
+        return _LARGEST_NODE
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_properties(device).total_memory
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError, OSError):
+        return None
+
+
+@contextmanager
+def without_denormals() -> Iterator[None]:
+    """Sharp attention is full of them, and they are slow. torch's threads take the setting when they first start."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def require_memory(size: int, what: str, device: str, key: str = "") -> None:
+    """Refuse `what` if its `size` in bytes is more than the device has. `key` names the setting at fault."""
+    if (memory := memory_of(device)) is not None and size > memory:
+        raise InputError(f"{what} need at least {size / 1e9:,.0f} GB, and {device} has {memory / 1e9:,.0f} GB", key)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's generator, which initializers and dropout use, and put it back afterwards."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        elif device is not None and device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield

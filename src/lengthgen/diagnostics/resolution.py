@@ -1,0 +1,66 @@
+"""Statistics of attention scores, reduced tile by tile: resolution (Sun et al., arXiv 2212.10554) and entropy."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lengthgen.attention import Tile
+
+
+def resolution(scores: np.ndarray) -> np.ndarray:
+    """Σ p_n (p_n - p_{n+1}), where p is the softmax of the mean scores over distance, the last axis.
+
+    A distance that no visible pair has is NaN, and gets no weight.
+    """
+    scores = np.where(np.isnan(scores), -np.inf, scores)
+    p = np.exp(scores - scores.max(-1, keepdims=True))
+    p /= p.sum(-1, keepdims=True)
+    return (p * p).sum(-1) - (p[..., :-1] * p[..., 1:]).sum(-1)
+
+
+class AttentionStatistics:
+    """An observer for one layer. It holds a few numbers for each head and distance or position."""
+
+    def __init__(self, tokens: int, skip_first: bool = False, keep_map: bool = False) -> None:
+        self.tokens, self.skip_first, self.keep_map = tokens, skip_first, keep_map
+        self._pairs, self._queries = (torch.zeros(tokens + 1, dtype=torch.float64) for _ in range(2))
+        self._scores = self._entropy = self._map = torch.zeros(0)
+
+    def __call__(self, scores: Tensor, visible: Tensor, tile: Tile) -> None:
+        batch, heads, queries, keys = scores.shape
+        if not len(self._scores):
+            self._scores, self._entropy = (torch.zeros(heads, self.tokens + 1, dtype=torch.float64) for _ in range(2))
+            self._map = torch.zeros(heads, self.tokens**2 * self.keep_map)
+        scores, visible = scores.detach().cpu(), visible.cpu()
+        at_q, at_k = tile.queries.index.cpu().expand(batch, -1), tile.keys.index.cpu().expand(batch, -1)
+        asked = torch.ones_like(at_q, dtype=torch.bool) if tile.queries.real is None else tile.queries.real.cpu()
+
+        # What must not count goes to one spare bin at the end.
+        seen = visible[:, 0] & asked[..., None]
+        counted = seen & (at_k[:, None] > 0) if self.skip_first else seen
+        distance = (at_q[..., None] - at_k[:, None]).where(counted, self.tokens).flatten()
+        self._pairs += distance.bincount(minlength=self.tokens + 1)
+        for head in range(heads):
+            self._scores[head] += distance.bincount(scores[:, head].flatten().double(), self.tokens + 1)
+
+        weights = scores.masked_fill(~visible, -math.inf).softmax(-1).transpose(0, 1)
+        position = at_q.where(asked, self.tokens).flatten()
+        self._queries += position.bincount(minlength=self.tokens + 1)
+        self._entropy.index_add_(1, position, torch.special.entr(weights).sum(-1).flatten(1).double())
+        if self.keep_map:
+            seen = seen.expand(batch, queries, keys)
+            self._map[:, (at_q[..., None] * self.tokens + at_k[:, None])[seen]] = weights[:, seen].float()
+
+    def mean_scores(self) -> np.ndarray:
+        """(heads, distances), over visible pairs only."""
+        return (self._scores / self._pairs)[:, :-1].numpy()
+
+    def mean_entropy(self) -> np.ndarray:
+        """(heads, positions), in nats."""
+        return (self._entropy / self._queries)[:, :-1].numpy()
+
+    def weights(self) -> np.ndarray:
+        """(heads, queries, keys), for a single example."""
+        return self._map.view(-1, self.tokens, self.tokens).numpy()

@@ -1,0 +1,1 @@
+"""Where runs run: in local worker processes, in Slurm jobs, or under torchrun."""

@@ -1,0 +1,33 @@
+"""The interface that every way to launch a study's runs implements."""
+
+from lengthgen.devices import Hardware
+from lengthgen.errors import InputError
+from lengthgen.execution.listener import StudyListener
+from lengthgen.store.folders import StudyFolder
+from lengthgen.store.records import RunStatus
+from lengthgen.study.plan import StudyPlan
+
+Outcomes = dict[str, RunStatus]
+"""The status of each run that a launcher was given, by the run's name."""
+
+
+class Launcher:
+    """Carries out a plan's runs somewhere. The workflow calls `check`, `launch` and `follow`, in that order."""
+
+    hardware: Hardware
+    """What each run will be given. The plan is made for it."""
+
+    def check(self, folder: StudyFolder) -> None:
+        """Refuse a folder that this launcher cannot work in, before the plan is written to it."""
+        if folder.manifest_file.exists() and (queued := sum(run.in_queue() for run in folder.runs().values())):
+            raise InputError(
+                f"Slurm still has {queued} of the runs in {folder.path}. Wait, or cancel them with scancel."
+            )
+
+    def launch(self, plan: StudyPlan, listener: StudyListener) -> Outcomes:
+        """Carry out `plan.requests()`, or hand them to a scheduler and call them "queued". The folder is locked."""
+        raise NotImplementedError
+
+    def follow(self, plan: StudyPlan, outcomes: Outcomes, listener: StudyListener) -> Outcomes:
+        """Wait for queued runs, if the user asked for that. The folder is no longer locked."""
+        return outcomes

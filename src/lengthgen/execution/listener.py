@@ -1,0 +1,24 @@
+"""How a caller follows a study while it runs."""
+
+from pathlib import Path
+
+from lengthgen.store.records import RunStatus
+
+
+class StudyListener:
+    """Receives a study's progress. This base class ignores all of it."""
+
+    def notice(self, text: str) -> None:
+        """Receive something that the user should know, such as a warning."""
+
+    def submitted(self, runs: int, jobs: list[str], folder: Path) -> None:
+        """Learn that Slurm has this many of the folder's runs, and the jobs that were just made for some of them."""
+
+    def begin(self, steps: dict[str, int], slots: int) -> None:
+        """Learn the runs to do, each with its training steps, and how many go at once."""
+
+    def update(self, run: str, status: RunStatus) -> None:
+        """Learn how far a run has come."""
+
+    def finish(self, run: str, status: RunStatus) -> None:
+        """Learn how a run has ended."""

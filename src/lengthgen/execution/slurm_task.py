@@ -1,0 +1,83 @@
+"""What runs inside a Slurm job."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event, Thread
+from typing import Any
+
+from lengthgen.execution.listener import StudyListener
+from lengthgen.execution.pool import run_in_workers
+from lengthgen.report.publish import publish_study
+from lengthgen.runs.request import RunRequest
+from lengthgen.store import queue
+from lengthgen.store.folders import StudyFolder
+
+
+class _PrintingListener(StudyListener):
+    def notice(self, text: str) -> None:
+        print(text, flush=True)
+
+
+@dataclass
+class SlurmTask:
+    """Carries out one run in a worker process, and writes the study's report if the run is the last to end.
+
+    Jobs wait in the queue as pickles of this class, so its module and its fields must stay reachable by these names.
+    """
+
+    folder: str
+    order: dict[str, Any]
+    """The fields of a `RunRequest`."""
+    gpus: bool
+    seconds_to_save: int
+
+    def __call__(self) -> None:
+        import submitit
+
+        job, study, request = submitit.JobEnvironment(), StudyFolder(Path(self.folder)), RunRequest(**self.order)
+        if together := job.num_tasks > 1:
+            submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
+        device = f"cuda:{job.local_rank}" if self.gpus else "cpu"
+        self._stop, outcomes = Event(), {}
+        # In a thread, since `checkpoint` interrupts this one and must be able to wait for the worker.
+        self._watch = Thread(
+            target=lambda: outcomes.update(
+                run_in_workers(study, [request], [device], _PrintingListener(), self._stop, together)
+            )
+        )
+        self._watch.start()
+        self._wait(float("inf"))
+        status = outcomes[request.run]
+        print(f"{request.run}: {status.state} at step {status.step}. {status.detail}", flush=True)
+        if job.global_rank == 0 and status.ended and _is_last(study, request.run):
+            publish_study(study)
+        if status.state == "failed":
+            raise RuntimeError(status.detail)
+
+    def checkpoint(self) -> Any:
+        """Make the run save, and return the job to requeue.
+
+        submitit calls this when Slurm warns of the time limit or of preemption.
+        """
+        import submitit
+
+        if hasattr(self, "_watch"):
+            self._stop.set()
+            self._wait(0.8 * self.seconds_to_save)
+        return submitit.helpers.DelayedSubmission(SlurmTask(self.folder, self.order, self.gpus, self.seconds_to_save))
+
+    def _wait(self, seconds: float) -> None:
+        started = time.monotonic()
+        while self._watch.is_alive() and time.monotonic() - started < seconds:
+            time.sleep(0.1)
+
+
+def _is_last(study: StudyFolder, own: str) -> bool:
+    """Whether every other run of the study has ended.
+
+    Each job writes its status before it looks at the others', so at least one job finds that they have.
+    """
+    queue.forget()
+    others = (run for name, run in study.runs().items() if name != own)
+    return all(run.status().state not in ("queued", "training", "evaluating") for run in others)

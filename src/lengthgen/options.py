@@ -1,0 +1,63 @@
+"""Merges and walks nested tables of options, and reads `KEY=VALUE` overrides into them."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from typing import Any
+
+from lengthgen.errors import InputError, shorten
+
+OptionTable = dict[str, Any]
+Key = tuple[str, ...]
+
+
+def merge(base: Any, change: Any, name: str = "") -> Any:
+    """Tables merge key by key, and a bare kind counts as a table.
+
+    Another kind starts afresh, except for the task: its length and format must not vanish in silence.
+    """
+    if isinstance(base, str) and isinstance(change, dict):
+        base = {"kind": base}
+    if isinstance(change, str) and isinstance(base, dict) and ("kind" in base or name == "task"):
+        change = {"kind": change}
+    if not (isinstance(base, dict) and isinstance(change, dict)):
+        return change
+    if name != "task" and "kind" in base and change.get("kind", base["kind"]) != base["kind"]:
+        return change
+    return base | {key: merge(base.get(key), value, key) for key, value in change.items()}
+
+
+def nest(key: Key, value: Any) -> OptionTable:
+    return {key[0]: nest(key[1:], value) if key[1:] else value}
+
+
+def leaves(table: OptionTable, above: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, (*above, name))
+        else:
+            yield (*above, name), value
+
+
+def has(table: Any, key: Key) -> bool:
+    return not key or (isinstance(table, dict) and key[0] in table and has(table[key[0]], key[1:]))
+
+
+def read_override(text: str) -> OptionTable:
+    """`KEY=VALUE`, where VALUE is TOML. Shells strip quotes, so a bare word or `1,2,3` will do too."""
+    match = re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^="'])+)=(.*)""", text, re.DOTALL)
+    if match is None:
+        raise InputError(f"{shorten(text)!r} is not an override. Write KEY=VALUE, as in train.steps=500.")
+    try:
+        ((key, _),) = leaves(tomllib.loads(f"{match[1]} = 0"))
+    except ValueError:
+        raise InputError(f"{shorten(match[1])!r} is not a key. Write KEY=VALUE, as in train.steps=500.") from None
+    value = match[2].strip()
+    if re.fullmatch(r"\[?\s*[0-9][0-9.ek_]*\s*(,\s*[0-9][0-9.ek_]*\s*)+\]?|\[[0-9.]+k\]", value):
+        value = "[" + re.sub(r"([0-9.]+k)", r'"\1"', value.strip("[]")) + "]"
+    try:
+        return nest(key, tomllib.loads(f"value = {value}")["value"])
+    except ValueError as error:
+        if not value or value[0] in "[{\"'":
+            raise InputError(f"the override {shorten(text)!r} has no valid TOML value: {error}") from None
+        return nest(key, {"true": True, "false": False}.get(value.lower(), value))

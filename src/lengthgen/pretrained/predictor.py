@@ -1,0 +1,109 @@
+"""A pretrained model under one method, behind the interface that evaluation and diagnostics use."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from lengthgen.attention.scoring import Observer
+from lengthgen.errors import OutOfRangeError, describe
+from lengthgen.evaluation.predictor import Prediction, gradient_norms
+from lengthgen.pretrained.bridge import AttentionOverride, connect
+from lengthgen.pretrained.extension import apply
+from lengthgen.pretrained.methods import ExtensionMethod
+from lengthgen.pretrained.model_info import own_window, table_rows
+from lengthgen.pretrained.remaps import SlidingLayerPattern
+from lengthgen.pretrained.self_check import SelfCheck
+from lengthgen.tasks import Sequences
+
+_LOGITS = 1 << 25
+
+
+class HFPredictor:
+    """The method is in force only during a call. Rows are read one at a time, so padding never reaches the model."""
+
+    def __init__(self, check: SelfCheck, method: ExtensionMethod) -> None:
+        self.check, self.model, self.method = check, check.model, method
+        self.device = self.model.get_input_embeddings().weight.device
+        self.pattern = method.pattern() or AttentionOverride().pattern
+        if (window := own_window(self.model.config)) is not None:
+            self.pattern = SlidingLayerPattern(self.pattern, window)
+
+    @property
+    def layers(self) -> int:
+        return len(self.check.scores)
+
+    @torch.no_grad()
+    def predict(self, sequences: Sequences, rng: np.random.Generator) -> Prediction:
+        loss, guess = np.zeros(sequences.tokens[:, 1:].shape), np.zeros_like(sequences.tokens[:, 1:])
+        step = max(_LOGITS // len(self.model.get_input_embeddings().weight), 1)
+        for row, tokens in enumerate(self._rows(sequences)):
+            features = self._features(input_ids=tokens[None, :-1])
+            scored = torch.from_numpy(sequences.target[row, 1:].nonzero()[0])
+            for places in scored.split(step):
+                logits = self._project(features[:, places])
+                truth = tokens[places + 1]
+                loss[row, places.numpy()] = cross_entropy(logits, truth, reduction="none").cpu().numpy()
+                guess[row, places.numpy()] = logits.argmax(-1).cpu().numpy()
+        return Prediction(loss, guess)
+
+    @torch.enable_grad()
+    def input_gradient_norms(self, sequences: Sequences, rng: np.random.Generator) -> Tensor:
+        norms = torch.zeros(sequences.tokens[:, 1:].shape, dtype=torch.float64)
+        for row, tokens in enumerate(self._rows(sequences)):
+            x = self.model.get_input_embeddings()(tokens[None, :-1]).detach().requires_grad_()
+            logits = self._project(self._features(inputs_embeds=x)[:, -1:])
+            norms[row, : x.shape[1]] = gradient_norms(logits, tokens[-1:], x)[0]
+        return norms
+
+    @torch.no_grad()
+    def observe_attention(self, sequences: Sequences, rng: np.random.Generator, observers: Sequence[Observer]) -> None:
+        _ = self.check.scores
+        for tokens in self._rows(sequences):
+            self._features(observers, input_ids=tokens[None, :-1])
+
+    def _rows(self, sequences: Sequences) -> Iterator[Tensor]:
+        for tokens, real in zip(sequences.tokens, sequences.real, strict=True):
+            yield torch.from_numpy(tokens[real]).to(self.device)
+
+    def _features(self, observers: Sequence[Observer] | None = None, **inputs: Tensor) -> Tensor:
+        """What the output layer is given. All logits at once would dwarf the model."""
+        count, caught = next(iter(inputs.values())).shape[1], []
+        if (rows := table_rows(self.model)) is not None and count > rows and self.method.kept() is None:
+            raise OutOfRangeError(f"its learned table has {rows:,} positions")
+
+        def catch(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+            caught.append(arguments[0])
+            return arguments[0][:, :1]
+
+        with ExitStack() as undo:
+            override = apply(self.method, self.check, undo)
+            if observers is not None:
+                if override is None:
+                    connect(self.model, override := AttentionOverride(), undo)
+                override.observers = iter(observers)
+            undo.callback(self.model.get_output_embeddings().register_forward_pre_hook(catch).remove)
+            try:
+                self.model(**inputs, use_cache=False)
+            except (IndexError, RuntimeError) as error:
+                if count <= self.method.trained or "memory" in str(error).lower() or override is not None:
+                    raise
+                raise OutOfRangeError(f"the model fails on it ({describe(error)[:200]})") from error
+            finally:
+                self._forget(undo)
+        return caught[0]
+
+    def _forget(self, undo: ExitStack) -> None:
+        """transformers' `dynamic` RoPE remembers its longest input until it sees a short one."""
+        undo.close()
+        if "dynamic" in str(getattr(self.model.config, "rope_parameters", "")):
+            self.model(input_ids=self.check.tokens[:, :1], use_cache=False)
+
+    def _project(self, features: Tensor) -> Tensor:
+        """Through a pass on one token, which keeps whatever the model does to its logits after the output layer."""
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: features):
+            return self.model(input_ids=self.check.tokens[:, :1], use_cache=False).logits[0].float()

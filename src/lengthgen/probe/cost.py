@@ -1,0 +1,40 @@
+"""The time and the peak of memory that one measurement takes."""
+
+import mmap
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Event, Thread
+from typing import Any
+
+import torch
+
+_STATM = Path("/proc/self/statm")
+_SAMPLE_SECONDS = 0.02
+
+
+@contextmanager
+def measure_cost(device: torch.device) -> Iterator[dict[str, Any]]:
+    """Fills in `seconds` and `memory`: bytes on the GPU, or of the whole process; None where the system hides it."""
+    cost: dict[str, Any] = {"memory": None}
+    done = Event()
+
+    def sample() -> None:
+        while device.type == "cpu" and _STATM.exists():
+            cost["memory"] = max(cost["memory"] or 0, int(_STATM.read_text().split()[1]) * mmap.PAGESIZE)
+            if done.wait(_SAMPLE_SECONDS):
+                return
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    sampler, started = Thread(target=sample, daemon=True), time.perf_counter()
+    sampler.start()
+    try:
+        yield cost
+    finally:
+        cost["seconds"] = time.perf_counter() - started
+        done.set()
+        sampler.join()
+    if device.type == "cuda":
+        cost["memory"] = torch.cuda.max_memory_allocated(device)

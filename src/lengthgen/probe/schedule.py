@@ -1,0 +1,171 @@
+"""A probe as a list of small measurements, each stored under all that it depends on."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from lengthgen.errors import InputError
+from lengthgen.pretrained.methods import ExtensionMethod
+from lengthgen.pretrained.model_info import UnsupportedError, table_rows
+from lengthgen.pretrained.predictor import HFPredictor
+from lengthgen.probe.passages import Passage
+from lengthgen.probe.plan import ProbePlan
+from lengthgen.probe.retrieval import RetrievalPrompt, retrieval_prompts, write_prompt
+from lengthgen.probe.scorer import Result
+
+_DIAGNOSED_PASSAGES = 2
+# Rough costs, for the estimate of time alone.
+_PATTERN_PENALTY = 1.4
+_BACKWARD_PASSES = 3
+_FLOPS_A_WATCHED_SCORE = 1500
+
+
+@dataclass
+class PlannedMeasurement:
+    place: dict[str, Any]
+    """Where the result belongs: the measure, the method, the length and more."""
+    settings: list[Any]
+    """Work with equal settings has one result, whichever method asks for it."""
+    flops: float
+    run: Callable[[], Result]
+
+
+class ProbeSchedule:
+    def __init__(self, plan: ProbePlan) -> None:
+        self.plan, self.scorer = plan, plan.scorer
+        self._rows = table_rows(plan.model)
+        self._retrieval_lengths = self._fit_prompts() if "retrieval" in plan.options.measure else {}
+        self._diagnosed_lengths = self._fit_diagnostics() if "diagnostics" in plan.options.measure else []
+
+    def screening(self) -> list[PlannedMeasurement]:
+        plan = self.plan
+        return [
+            self.loss("screening", name, plan.lengths[-1], passage)
+            for name in plan.candidates
+            for passage in plan.screened
+        ]
+
+    def in_full(self, names: list[str]) -> list[PlannedMeasurement]:
+        return [*self._losses(names), *self._retrievals(names), *self._diagnoses(names)]
+
+    def _losses(self, names: list[str]) -> Iterator[PlannedMeasurement]:
+        plan = self.plan
+        lengths = sorted({*plan.lengths, plan.reference})
+        widest = max(length for length in lengths if length <= max(self._rows or length, lengths[0]))
+        for name in dict.fromkeys([*names, "truncate"] if "loss" in plan.options.measure else []):
+            for length in lengths:
+                for passage in plan.passages:
+                    yield self.loss("loss", name, length, passage, length == widest and name != "truncate")
+
+    def loss(
+        self, measure: str, name: str, length: int, passage: Passage, by_position: bool = False
+    ) -> PlannedMeasurement:
+        method, seen = self._on_passage(name, length)
+        run = partial(self.scorer.loss, self._predictor(method), passage, seen, by_position)
+        settings = ["loss", *_identity(method), seen, passage.digest, self.scorer.targets, by_position]
+        flops = self._flops(method, seen, self.scorer.targets + min(seen, 1000) * by_position)
+        return PlannedMeasurement({"measure": measure, "method": name, "length": length}, settings, flops, run)
+
+    def _retrievals(self, names: list[str]) -> Iterator[PlannedMeasurement]:
+        for name in names:
+            for task, lengths in self._retrieval_lengths.items():
+                for length in lengths:
+                    for trial in range(self.plan.options.trials):
+                        for prompt in retrieval_prompts(trial)[task]:
+                            place = {"method": name, "length": length, "task": task, "trial": trial}
+                            place["depths"] = [needle.depth for needle in prompt.asked]
+                            yield self._retrieval(place | {"measure": "retrieval"}, prompt)
+                            yield self._retrieval(place | {"measure": "control"}, prompt.without_needles())
+
+    def _retrieval(self, place: dict[str, Any], prompt: RetrievalPrompt) -> PlannedMeasurement:
+        length, passages = place["length"], self.plan.passages
+        method, passage = self._in_effect(place["method"], length), passages[place["trial"] % len(passages)]
+        run = partial(self.scorer.retrieval, self._predictor(method), passage, length, prompt)
+        settings = ["retrieval", *_identity(method), length, passage.digest, prompt.wording()]
+        return PlannedMeasurement(place, settings, self._flops(method, length, 0), run)
+
+    def _diagnoses(self, names: list[str]) -> Iterator[PlannedMeasurement]:
+        passages, config = self.plan.passages[:_DIAGNOSED_PASSAGES], self.plan.model.config.get_text_config()
+        for name in names:
+            for length in self._diagnosed_lengths:
+                method, seen = self._on_passage(name, length)
+                run = partial(self.scorer.diagnosis, self._predictor(method), passages, seen)
+                settings = ["diagnosis", *_identity(method), seen, [passage.digest for passage in passages]]
+                scores = self._pairs(method, seen) * config.num_hidden_layers * config.num_attention_heads
+                flops = self._flops(method, seen, 0) * _BACKWARD_PASSES * len(passages)
+                place = {"measure": "diagnosis", "method": name, "length": length}
+                yield PlannedMeasurement(place, settings, flops + scores * _FLOPS_A_WATCHED_SCORE, run)
+
+    def _fit_prompts(self) -> dict[str, list[int]]:
+        """A control inside the trained length, and every length past it, as far as the needles fit."""
+        plan, fitting = self.plan, {}
+        inside = [length for length in plan.lengths if length <= plan.trained]
+        for task, (prompt, *_) in retrieval_prompts(0).items():
+            lengths = [inside[-1] if inside else plan.trained, *plan.lengths[len(inside) :]]
+            fitting[task] = [length for length in lengths if self._fits(prompt, length)]
+            if not self._fits(RetrievalPrompt((), prompt.asked), plan.methods["truncate"].config.size):
+                fitting[task] = []
+            if short := sorted(set(lengths) - set(fitting[task])):
+                plan.notes.append(f"no {task} test at {', '.join(map(str, short))} tokens: its needles do not fit")
+        if not any(fitting.values()) and plan.options.measure == ["retrieval"]:
+            raise InputError(f"{plan.notes[-1]}. Test longer lengths.")
+        return fitting
+
+    def _fits(self, prompt: RetrievalPrompt, length: int) -> bool:
+        try:  # with room to spare, since other trials' numbers may take more tokens
+            write_prompt(prompt, self.plan.passages[0].tokens, self.scorer.tokenizer, length * 7 // 8)
+        except InputError:
+            return False
+        return True
+
+    def _fit_diagnostics(self) -> list[int]:
+        """They cost many passes, so beside other measures they stop at the first length past the trained one."""
+        plan = self.plan
+        try:
+            _ = plan.check.scores
+        except UnsupportedError as error:
+            if plan.options.measure == ["diagnostics"]:
+                raise InputError(f"{plan.options.model} cannot be diagnosed: {error}") from error
+            plan.notes.append(f"no diagnostics: {error}")
+            return []
+        if plan.options.measure == ["diagnostics"]:
+            return plan.lengths
+        return [length for length in plan.lengths if length > plan.trained][:1] or plan.lengths[-1:]
+
+    def _in_effect(self, name: str, length: int) -> ExtensionMethod:
+        method = self.plan.methods[name].for_input(length)
+        return self.plan.methods["stock"] if method.leaves_alone(length) else method
+
+    def _on_passage(self, name: str, length: int) -> tuple[ExtensionMethod, int]:
+        """Truncating a passage is the stock model at a shorter length."""
+        method = self._in_effect(name, length)
+        if (kept := method.kept()) is not None and kept[1] == len(self.scorer.bos):
+            return self.plan.methods["stock"], kept[0]
+        return method, length
+
+    def _predictor(self, method: ExtensionMethod) -> HFPredictor:
+        return HFPredictor(self.plan.check, method)
+
+    def _pairs(self, method: ExtensionMethod, length: int) -> float:
+        return length * (length / 2 if method.sees_all else min(length / 2, method.trained))
+
+    def _flops(self, method: ExtensionMethod, length: int, scored: int) -> float:
+        length = min(length, (method.kept() or (length,))[0])
+        if length > (self._rows or length):
+            return 0
+        config = self.plan.model.config.get_text_config()
+        attention = 4 * getattr(config, "num_hidden_layers", 1) * config.hidden_size * self._pairs(method, length)
+        attention *= 1 if method.pattern() is None else _PATTERN_PENALTY
+        return 2 * self._weights * length + attention + 2 * config.vocab_size * config.hidden_size * scored
+
+    @cached_property
+    def _weights(self) -> int:
+        """Those that every token passes through."""
+        model = self.plan.model
+        tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        return sum(weight.numel() for weight in set(model.parameters()) - tables)
+
+
+def _identity(method: ExtensionMethod) -> list[Any]:
+    return [method.stored_as, method.config.model_dump(), method.scaling(), method.trained]

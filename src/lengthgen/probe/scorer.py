@@ -1,0 +1,71 @@
+"""What a probe measures on one input. Each result is plain data, ready to store."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from lengthgen.diagnostics.diagnosis import diagnose
+from lengthgen.evaluation.perplexity import bin_positions
+from lengthgen.pretrained.predictor import HFPredictor
+from lengthgen.probe.passages import Passage
+from lengthgen.probe.retrieval import RetrievalPrompt, write_prompt
+from lengthgen.tasks import Sequences
+from lengthgen.tasks.text.tokenizers import HFTokenizer
+
+_SAMPLED_AN_OCTAVE = 128
+Result = dict[str, Any]
+
+
+@dataclass
+class PassageScorer:
+    """A length counts every token that the model sees, BOS included. One more follows, as the last target."""
+
+    tokenizer: HFTokenizer
+    bos: list[int]
+    """Empty unless the tokenizer starts every input with it."""
+    targets: int
+
+    def span(self, length: int) -> int:
+        return length + 1 - len(self.bos)
+
+    def _row(self, predictor: HFPredictor, text: np.ndarray) -> np.ndarray:
+        tokens = np.concatenate([np.array(self.bos, np.int64), text])
+        size, first = predictor.method.kept() or (len(tokens), 0)
+        return tokens if len(tokens) <= size + 1 else np.concatenate([tokens[:first], tokens[first - size - 1 :]])
+
+    def loss(self, predictor: HFPredictor, passage: Passage, length: int, by_position: bool) -> Result:
+        """On the passage's last tokens. By position it is sampled, as the output layer can cost more than the rest."""
+        tokens = self._row(predictor, passage.tokens[-self.span(length) :])
+        seen = np.arange(1, len(tokens))
+        sampled = by_position & (seen % np.maximum(2 ** np.log2(seen).astype(int) // _SAMPLED_AN_OCTAVE, 1) == 0)
+        losses = _predict(predictor, tokens, sampled | (seen > len(seen) - self.targets))[0]
+        return {
+            "loss": float(losses[-self.targets :].mean()),
+            "bytes": int(passage.widths[-self.targets :].sum()),
+            "positions": [asdict(part) for part in bin_positions(losses * sampled, sampled)],
+        }
+
+    def retrieval(self, predictor: HFPredictor, passage: Passage, length: int, prompt: RetrievalPrompt) -> Result:
+        text, answers = write_prompt(prompt, passage.tokens, self.tokenizer, self.span(length))
+        tokens = self._row(predictor, text)
+        scored = np.zeros(len(tokens) - 1, bool)
+        for answer in answers:
+            scored[answer] = True
+        losses, guesses = _predict(predictor, tokens, scored)
+        return {
+            "right": [bool((guesses[answer] == tokens[answer]).all()) for answer in answers],
+            "log_probability": [-float(losses[answer].sum()) for answer in answers],
+        }
+
+    def diagnosis(self, predictor: HFPredictor, passages: list[Passage], length: int) -> Result:
+        tokens = np.stack([self._row(predictor, passage.tokens[-self.span(length) :]) for passage in passages])
+        everywhere = np.ones_like(tokens, bool)
+        found = diagnose(predictor, Sequences(tokens, everywhere, everywhere), observed=1)
+        return found.dump(predictor.method.trained)
+
+
+def _predict(predictor: HFPredictor, tokens: np.ndarray, scored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    sequences = Sequences(tokens[None], np.ones((1, len(tokens)), bool), np.pad(scored, (1, 0))[None])
+    losses, guesses = predictor.predict(sequences, np.random.default_rng(0))
+    return losses[0], guesses[0]

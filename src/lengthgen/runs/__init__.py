@@ -1,0 +1,1 @@
+"""One run: its specification, and training, measuring and loading it."""

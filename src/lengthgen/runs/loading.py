@@ -1,0 +1,119 @@
+"""A stored run as a model to use from Python."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lengthgen.devices import find_devices
+from lengthgen.diagnostics.diagnosis import Diagnosis, diagnose
+from lengthgen.errors import InputError
+from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator
+from lengthgen.evaluation.decoding import decode, read_answer
+from lengthgen.runs.measuring import certify_run
+from lengthgen.runs.stored import StoredMethod, restore_predictor
+from lengthgen.store.folders import RunFolder
+from lengthgen.tasks import Sequences, Size, Task, Text
+
+
+class Model(nn.Module):
+    """A trained model with its task. Call it on tokens for logits."""
+
+    def __init__(self, stored: StoredMethod, device: str) -> None:
+        super().__init__()
+        self._stored = stored
+        self._predictor = restore_predictor(stored, device)
+        self._decoder = self._predictor.decoder
+        self.eval()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The resolved study keys and the seeds."""
+        stored = self._stored
+        seeds = {key: stored.config[key] for key in ("init_seed", "data_seed")}
+        sections = ("task", "ids", "encoding", "pattern", "model", "train")
+        return {
+            **seeds,
+            **{key: stored.entry["setup"][key] for key in sections},
+            "eval": stored.entry["eval"],
+        }
+
+    def forward(self, tokens: Tensor, ids: Tensor | None = None) -> Tensor:
+        """Logits (batch, n, vocabulary) for tokens (batch, n). IDs may be left out where they are consecutive."""
+        if ids is None:
+            if not self._predictor.scheme.consecutive:
+                raise InputError("this model's IDs are not consecutive: pass those that `encode` returns")
+            ids = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        return self._decoder(tokens, ids if ids.ndim == 3 else ids[..., None])
+
+    def encode(self, text: str) -> tuple[Tensor, Tensor]:
+        """The tokens (1, n) and IDs of some text, or of a problem followed by its right response."""
+        task = self._stored.task
+        if isinstance(task, Text):
+            # A batch leaves out each row's last token, so one more is added.
+            row = [*[task.vocabulary - 1] * task.config.bos, *task.tokenizer.encode(text)[0].tolist(), 0]
+            sequences = Sequences(np.array([row]), np.ones((1, len(row)), bool), np.ones((1, len(row)), bool))
+        else:
+            sequences = symbolic_task(self._stored).pose(text)
+        batch = self._predictor.batch(sequences, np.random.default_rng(0))
+        return batch.tokens, batch.ids
+
+    def solve(self, problem: str) -> str:
+        """The model's answer by greedy decoding, as a person would write it."""
+        return attempt(self._stored, self._predictor, problem)[0]
+
+    def evaluate(self, length: int, examples: int | None = None) -> dict[str, float]:
+        """Each metric at one length. Nothing is stored."""
+        cell = self._evaluator(length, examples).score(self._predictor, Size(length))
+        if cell.out_of_range:
+            raise InputError(cell.out_of_range)
+        return cell.metrics
+
+    def diagnose(self, length: int, examples: int = 64, skip_first: bool = False) -> Diagnosis:
+        """The receptive field and attention statistics at one length. Nothing is stored."""
+        diagnosis_inputs = self._evaluator(length, None).diagnosis_inputs(
+            length, EvalConfig.read({"examples": examples}).examples
+        )
+        return diagnose(self._predictor, diagnosis_inputs, skip_first)
+
+    def certify(self) -> dict[str, Any]:
+        """A certificate for all lengths, or a counterexample, for the stored weights. Nothing is stored."""
+        return certify_run(self._stored)
+
+    def _evaluator(self, length: int, examples: int | None) -> Evaluator:
+        asked = EvalConfig.read({"lengths": [length], "examples": examples or self._stored.method.eval.examples})
+        device = str(self._decoder.head.weight.device)
+        return self._stored.evaluator(device, lengths=asked.lengths, examples=asked.examples)
+
+
+def symbolic_task(stored: StoredMethod) -> Task:
+    if not isinstance(stored.task, Task):
+        raise InputError(f"{stored.run.path} is a language model, which has no problems to solve")
+    return stored.task
+
+
+def attempt(
+    stored: StoredMethod,
+    predictor: DecoderPredictor,
+    problem: str,
+    progress: Callable[[int, int], None] | None = None,
+) -> tuple[str, str]:
+    """The model's answer, and the right one."""
+    task = symbolic_task(stored)
+    frame = task.pose(problem)
+    return read_answer(task, decode(predictor, frame, progress)), read_answer(task, frame.tokens[frame.target])
+
+
+def load(run: str | Path, *, method: str | None = None, device: str = "cpu", trust_code: bool = False) -> Model:
+    """Load a run's final weights.
+
+    Args:
+        run: A folder under a study's `runs/`.
+        method: Where several methods share the run, the one whose evaluation settings apply. By default the first.
+        device: "cpu", "cuda", "cuda:N", "mps" or "auto".
+        trust_code: Allow importing the user's classes that the run names.
+    """
+    return Model(StoredMethod(RunFolder.open(run), method, trust_code), find_devices(device)[0])

@@ -1,0 +1,114 @@
+"""Scores, diagnoses and certifies a run's final weights, and stores each result as it comes."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lengthgen.diagnostics.diagnosis import attention_maps, diagnose
+from lengthgen.evaluation import DecoderPredictor, Evaluator
+from lengthgen.runs.stored import StoredMethod, restore_predictor
+from lengthgen.store.files import slug, write_json
+from lengthgen.store.folders import RunFolder
+from lengthgen.store.records import LengthScores, RunScores
+from lengthgen.tasks import Size, Task
+from lengthgen.verify.certificate import certify
+
+Announce = Callable[[str], None]
+_DIAGNOSED_TOKENS = 1 << 16
+
+
+def needs_diagnosis(cell: LengthScores, examples: int, skip_first: bool = False) -> bool:
+    asked = {"examples_asked": examples, "skip_first": skip_first}
+    return not cell.out_of_range and (cell.diagnosis is None or not asked.items() <= cell.diagnosis.items())
+
+
+def diagnosed_sizes(sizes: Sequence[Size], train_length: int) -> list[Size]:
+    return [size for size in sizes if size.second is None and size.length >= train_length]
+
+
+class RunMeasurer:
+    """One method's scores on one run."""
+
+    def __init__(self, stored: StoredMethod, evaluator: Evaluator, device: str, announce: Announce) -> None:
+        self.stored, self.evaluator, self.announce = stored, evaluator, announce
+        self.model: DecoderPredictor = restore_predictor(stored, device)
+
+    @cached_property
+    def scores(self) -> RunScores:
+        """Read on first use, by when the caller holds the run's lock."""
+        return self.stored.run.scores(self.stored.method.settings(self.evaluator))
+
+    def score(self, sizes: Sequence[Size]) -> None:
+        for size in sizes:
+            if size not in self.scores.cells:
+                self.announce(f"{self.stored.method.name} at {size}")
+                self.scores.cells[size] = self.evaluator.score(self.model, size)
+                self.stored.run.write_scores(self.scores)
+
+    def diagnose(self, sizes: Sequence[Size], examples: int, skip_first: bool = False) -> None:
+        self.score(sizes)
+        task, train_tokens = self.stored.task, self.stored.method.training.extent.train_tokens
+        for size in sizes:
+            if not needs_diagnosis(cell := self.scores.cells[size], examples, skip_first):
+                continue
+            self.announce(f"diagnosing {self.stored.method.name} at {size}")
+            affordable = max(_DIAGNOSED_TOKENS // task.footprint(size).tokens, 4)
+            diagnosis_inputs = self.evaluator.diagnosis_inputs(size.length, min(examples, affordable))
+            diagnosis = diagnose(self.model, diagnosis_inputs, skip_first)
+            cell.add("receptive_field", diagnosis.receptive_field, diagnosis.examples)
+            cell.add("resolution", diagnosis.resolution, diagnosis.examples)
+            maps = attention_maps(self.model, task, diagnosis_inputs[:1]) if isinstance(task, Task) else None
+            cell.diagnosis = diagnosis.dump(train_tokens) | {"examples_asked": examples, "maps": maps}
+            self.stored.run.write_scores(self.scores)
+
+    @property
+    def certificate_file(self) -> Path:
+        name = self.stored.method.name
+        first = name == next(iter(self.stored.config["methods"]))
+        return self.stored.run.path / ("certificate.json" if first else f"certificate-{slug(name)}.json")
+
+    def certify(self) -> dict[str, Any]:
+        """Also kept as a file of its own, to hand on with the weights."""
+        stored = self.stored
+        self.announce(f"certifying {stored.method.name}")
+        self.scores.certificate = certificate = certify_run(stored)
+        write_json(self.certificate_file, certificate)
+        stored.run.write_scores(self.scores)
+        return certificate
+
+
+def certify_run(stored: StoredMethod) -> dict[str, Any]:
+    model = restore_predictor(stored, "cpu")
+    weights = hashlib.sha256(stored.run.weights.read_bytes()).hexdigest()
+    outcome = certify(model.decoder, model.scheme, stored.task)
+    return outcome | {
+        "method": stored.method.name,
+        "task": stored.entry["setup"]["task"],
+        "weights_sha256": weights,
+    }
+
+
+def is_complete(run: RunFolder, entry: dict[str, Any]) -> bool:
+    """Whether a run has all that a method asks of it."""
+    if not run.weights.exists():
+        return False
+    scores, config = run.scores(entry["settings"]), entry["eval"]
+    sizes = [Size(*size) for size in entry["sizes"]]
+    if any(size not in scores.cells for size in sizes) or (config["certify"] and scores.certificate is None):
+        return False
+    diagnosed = diagnosed_sizes(sizes, entry["setup"]["task"]["train_length"]) if config["diagnostics"] else []
+    return not any(needs_diagnosis(scores.cells[size], config["diagnostic_examples"]) for size in diagnosed)
+
+
+def measure_run(stored: StoredMethod, device: str, announce: Announce) -> None:
+    """Measure all that a method asks of its run and that is not stored yet."""
+    config, evaluator = stored.method.eval, stored.method.evaluator(stored.task)
+    measurer = RunMeasurer(stored, evaluator, device, announce)
+    measurer.score(evaluator.sizes())
+    if config.diagnostics:
+        sizes = diagnosed_sizes(evaluator.sizes(), stored.task.config.train_length)
+        measurer.diagnose(sizes, config.diagnostic_examples)
+    if config.certify and measurer.scores.certificate is None:
+        measurer.certify()

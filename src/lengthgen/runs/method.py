@@ -1,0 +1,127 @@
+"""A setup together with how it is evaluated."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from lengthgen.attention import Encoding, Pattern
+from lengthgen.diagnostics.receptive_field import theoretical_field
+from lengthgen.errors import InputError, under
+from lengthgen.evaluation import EvalConfig, Evaluator, evaluator_for
+from lengthgen.model import Decoder
+from lengthgen.options import merge
+from lengthgen.patterns import PATTERNS
+from lengthgen.registry import Choice, as_table, digest_of
+from lengthgen.runs.spec import Files, TrainingSpec, read_encodings, sources_of
+from lengthgen.spec import as_list
+from lengthgen.tasks import DataSource
+from lengthgen.verify.certificate import check_conditions
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    training: TrainingSpec
+    eval: EvalConfig
+    encodings: list[Choice[Encoding]]
+    """As evaluated."""
+    pattern: Choice[Pattern]
+    """As evaluated."""
+
+    @classmethod
+    def read(
+        cls, name: str, training: TrainingSpec, config: EvalConfig, origin: Path, files: Files | None = None
+    ) -> Self:
+        encodings, pattern = training.encodings, training.pattern
+        with under("eval"):
+            if config.encoding is not None:
+                with under("encoding"):
+                    tables = _change_encodings(encodings, config.encoding)
+                    encodings = [choice.fill(training.extent) for choice in read_encodings(tables, origin, files)]
+            if config.pattern is not None:
+                with under("pattern"):
+                    pattern = PATTERNS.choose(merge(pattern.dump(), config.pattern)).fill(training.extent)
+        return cls(name, training, config, encodings, pattern)
+
+    def evaluator(self, task: DataSource, **changes: Any) -> Evaluator:
+        with under("eval"):
+            return evaluator_for(task)(task, self.eval.model_copy(update=changes))
+
+    def build(self, task: DataSource) -> Decoder:
+        return self.training.build(task.vocabulary, self.encodings, self.pattern)
+
+    def sources(self) -> dict[str, Path]:
+        return self.training.sources() | sources_of(self.encodings)
+
+    def settings(self, evaluator: Evaluator) -> dict[str, Any]:
+        """What a run's scores depend on. They are stored under it, so stale ones are never reused."""
+        return {
+            "exam": evaluator.identity(),
+            "encoding": [_stated(choice) for choice in self.encodings],
+            "pattern": _stated(self.pattern),
+            "code": {name: digest_of(source) for name, source in self.sources().items()},
+        }
+
+    def describe(self, task: DataSource) -> dict[str, Any]:
+        """Check that the method can be built, and return all that a report needs to know of it."""
+        training, evaluator = self.training, self.evaluator(task)
+        training.check(training.encodings, training.pattern)
+        with torch.device("meta"):
+            trained = training.build(task.vocabulary)
+            with under("eval"):
+                training.check(self.encodings, self.pattern)
+                evaluated = self.build(task)
+        if _shapes(trained) != _shapes(evaluated):
+            raise InputError("this needs weights that training did not make; put it under `encoding`", "eval.encoding")
+        if self.eval.certify:
+            with under("eval.certify"):
+                check_conditions(evaluated, training.ids.build(), task)
+        warnings = [text for part in evaluated.chains[0].parts() for text in part.warnings(training.extent)]
+        sample = task.training_batch(np.random.default_rng(0), 4)
+        longest = sample[sample.real.sum(1).argmax(keepdims=True)]
+        warnings += training.ids.build().warnings(longest.layout())
+        notes = []
+        tokens = task.footprint(evaluator.sizes()[-1]).tokens
+        if (field := theoretical_field(evaluated.pattern, training.model.layers, tokens)) < tokens:
+            sinks = " and the sinks" * bool(evaluated.pattern.sinks)
+            notes.append(
+                f"at the longest test, only the last {field:,} tokens{sinks} "
+                "can reach an output: a steady score shows that the model does not break, not that it uses more context"
+            )
+        return {
+            "setup": training.dump(),
+            "eval": evaluator.config.model_dump(mode="json"),
+            "settings": self.settings(evaluator),
+            "sizes": [list(size) for size in evaluator.sizes()],
+            "metric": evaluator.metric,
+            "unit": task.unit,
+            "second_unit": task.second_unit,
+            "parameters": sum(weight.numel() for weight in trained.parameters()),
+            "warnings": warnings,
+            "notes": notes,
+        }
+
+
+def _stated(choice: Choice[Any]) -> dict[str, Any]:
+    """Without the options at their defaults, so that a later release's new options change no key."""
+    return {"kind": choice.kind, **choice.config.model_dump(mode="json", exclude_defaults=True)}
+
+
+def _shapes(decoder: Decoder) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in decoder.state_dict().items()}
+
+
+def _change_encodings(trained: list[Choice[Encoding]], changes: Any) -> list[dict[str, Any]]:
+    """A trained kind takes the new options, and any other kind is added. None is ever dropped."""
+    tables = {choice.kind: choice.dump() for choice in trained}
+    for change in map(as_table, as_list(changes)):
+        kind = change.get("kind", trained[0].kind if len(trained) == 1 else None)
+        if not isinstance(kind, str):
+            raise InputError(f"needs a kind, to tell which of {', '.join(tables)} it changes")
+        if kind == "none" and kind not in tables:
+            raise InputError("evaluation can change a trained encoding's options or add one, but not remove one")
+        tables[kind] = merge(tables.get(kind, {}), change)
+    return list(tables.values())

@@ -1,0 +1,155 @@
+"""Everything that fixes a model's weights, apart from its seeds."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from lengthgen.attention import Encoding, Pattern
+from lengthgen.devices import seeded
+from lengthgen.encodings import ENCODINGS, check_list
+from lengthgen.errors import InputError, under
+from lengthgen.ids import IDS, IdScheme, InputBounds
+from lengthgen.model import Decoder, ModelConfig
+from lengthgen.patterns import PATTERNS
+from lengthgen.registry import Choice, digest_of, user_file
+from lengthgen.spec import StudySizes, as_list
+from lengthgen.tasks import TASKS, DataSource
+from lengthgen.training.config import OPERATIONAL, TrainConfig
+from lengthgen.training.distributed import DistributedGroup
+from lengthgen.training.step import Trainer
+
+Files = Mapping[str, Path]
+
+
+def read_encodings(value: Any, origin: Path, files: Files | None = None) -> list[Choice[Encoding]]:
+    return [ENCODINGS.choose(entry, origin, files) for entry in as_list(value)]
+
+
+def sources_of(choices: list[Choice[Any]]) -> dict[str, Path]:
+    """The users' files behind these choices, by the names that the study gave them."""
+    return {file: choice.source for choice in choices if (file := user_file(choice.kind)) and choice.source}
+
+
+@dataclass(frozen=True)
+class TrainingSpec:
+    task: Choice[DataSource]
+    ids: Choice[IdScheme]
+    encodings: list[Choice[Encoding]]
+    pattern: Choice[Pattern]
+    model: ModelConfig
+    train: TrainConfig
+    data: dict[str, Any] = field(default_factory=dict)
+    """What the task found in the user's files."""
+    levels: int = 1
+    extent: StudySizes = field(default_factory=lambda: StudySizes(1, 0, 0))
+
+    @classmethod
+    def read(cls, table: dict[str, Any], origin: Path, files: Files | None = None) -> Self:
+        """From a method's table in a study file."""
+        with under("task"):
+            task = TASKS.choose(table.get("task", {}), origin, files)
+        with under("ids"):
+            ids = IDS.choose(table.get("ids", "sequential"))
+        with under("encoding"):
+            encodings = read_encodings(table.get("encoding", "none"), origin, files)
+        with under("pattern"):
+            pattern = PATTERNS.choose(table.get("pattern", "causal"))
+        with under("model"):
+            model = ModelConfig.read(table.get("model", {})).settled()
+        with under("train"):
+            train = TrainConfig.read(table.get("train", {}))
+        return cls(task, ids, encodings, pattern, model, train)
+
+    @classmethod
+    def restore(cls, record: dict[str, Any], origin: Path, files: Files) -> Self:
+        """From what `dump` wrote."""
+        stored = {"data": record["data"], "levels": record["levels"], "extent": StudySizes(**record["extent"])}
+        return replace(cls.read(record, origin, files), **stored)
+
+    def settle(self, train: InputBounds, test: InputBounds) -> Self:
+        """Fill in the defaults that depend on the sizes of the inputs."""
+        with under("ids"):
+            ids = replace(self.ids, config=self.ids.build().settle(train, test))
+        scheme = ids.build()
+        extent = StudySizes(
+            train.tokens, scheme.highest(train, True), scheme.highest(test, False), self.model.embedding_std
+        )
+        with under("encoding"):
+            encodings = [choice.fill(extent) for choice in self.encodings]
+        pattern, levels = self.pattern.fill(extent), scheme.levels(train)
+        return replace(self, ids=ids, encodings=encodings, pattern=pattern, levels=levels, extent=extent)
+
+    def check(self, encodings: list[Choice[Encoding]], pattern: Choice[Pattern]) -> None:
+        """Refuse combinations that make no sense."""
+        with under("encoding"):
+            check_list(encodings, self.levels)
+            for choice in encodings:
+                if choice.cls.needs_rising_ids and not self.ids.cls.rising:
+                    raise InputError(
+                        f'"{choice.kind}" needs IDs that rise, and "{self.ids.kind}" IDs also fall, '
+                        "which would turn its decay into growth"
+                    )
+        if pattern.build().needs_consecutive_ids and not self.ids.cls.consecutive:
+            raise InputError(
+                f'its sinks are moved next to the window by counting tokens, which "{self.ids.kind}" IDs do not do',
+                "pattern",
+            )
+
+    def open_task(self, origin: Path, corpora: Path) -> DataSource:
+        task = self.task.build()
+        task.reopen(self.data, origin, corpora)
+        return task
+
+    def build(
+        self,
+        vocabulary: int,
+        encodings: list[Choice[Encoding]] | None = None,
+        pattern: Choice[Pattern] | None = None,
+    ) -> Decoder:
+        return Decoder(
+            self.model,
+            vocabulary,
+            encodings or self.encodings,
+            (pattern or self.pattern).build(),
+            self.levels,
+        )
+
+    def trainer(
+        self,
+        task: DataSource,
+        init_seed: int,
+        data_seed: int,
+        device: str = "cpu",
+        group: DistributedGroup | None = None,
+    ) -> Trainer:
+        """Build the model with its first weights, and the trainer that steps it."""
+        with seeded(init_seed):
+            decoder = self.build(task.vocabulary).to(device)
+        return Trainer(decoder, task, self.ids.build(), self.train, init_seed, data_seed, group)
+
+    def sources(self) -> dict[str, Path]:
+        return sources_of([self.task, *self.encodings])
+
+    def dump(self) -> dict[str, Any]:
+        return {
+            "task": self.task.dump(),
+            "ids": self.ids.dump(),
+            "encoding": [choice.dump() for choice in self.encodings],
+            "pattern": self.pattern.dump(),
+            "model": self.model.model_dump(mode="json"),
+            "train": self.train.model_dump(mode="json"),
+            "data": self.data,
+            "levels": self.levels,
+            "extent": asdict(self.extent),
+            "code": {name: digest_of(source) for name, source in self.sources().items()},
+        }
+
+    def identity(self) -> dict[str, Any]:
+        """Two setups with the same identity train the same model."""
+        record = self.dump()
+        del record["extent"]
+        record["train"] = {key: value for key, value in record["train"].items() if key not in OPERATIONAL}
+        if record.pop("data"):  # a corpus is known by its contents, wherever it lies
+            record["task"] |= {"path": None, "field": None, "tokenizer": None, "corpus": self.data["digest"]}
+        return record

@@ -1,0 +1,49 @@
+"""What an encoding does to scores before any training."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from lengthgen.attention import Encoding
+from lengthgen.attention.api import attend_tiled
+from lengthgen.diagnostics.resolution import AttentionStatistics, resolution
+from lengthgen.errors import InputError
+
+MOST_DISTANCES = 1 << 17
+
+
+@dataclass
+class ScoreCurve:
+    scores: np.ndarray
+    """(heads, distances): the score less that at distance 0."""
+
+    @property
+    def resolution(self) -> np.ndarray:
+        """(heads,)."""
+        return resolution(self.scores)
+
+    @property
+    def log_fit(self) -> np.ndarray:
+        """(heads, 2): a and b of the least-squares fit a ln(1 + distance) + b."""
+        return np.polyfit(np.log1p(np.arange(self.scores.shape[1])), self.scores.T, 1).T
+
+
+@torch.no_grad()
+def score_curve(encoding: Encoding, length: int = 1024) -> ScoreCurve:
+    """The score against distance, for a query and key that match.
+
+    That is the bias itself for a bias. For a rotation it is the expected score when q = k is standard
+    normal. An absolute encoding acts on the input, so its curve is flat.
+    """
+    if not 2 <= length <= MOST_DISTANCES:
+        raise InputError(f"must be from 2 to {MOST_DISTANCES:,}, not {length:,}", "length")
+    shape = encoding.shape
+    weight = next(encoding.parameters(), torch.zeros(()))
+    k = torch.ones((), device=weight.device).expand(1, shape.heads, length, shape.head_dim)
+    ids = torch.arange(length)[None, :, None].expand(1, -1, shape.levels)
+    hidden = k.new_zeros(()).expand(1, length, shape.width)
+    statistics = AttentionStatistics(length)
+    attend_tiled(k[:, :, -1:], k, k, encoding, None, ids, None, None, None, hidden, observer=statistics)
+    scores = statistics.mean_scores()
+    return ScoreCurve(scores - scores[:, :1])

@@ -1,0 +1,109 @@
+"""One optimizer step. A batch is a function of the data seed and the step, so nothing else needs saving."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+
+from lengthgen.devices import seeded
+from lengthgen.ids import IdScheme
+from lengthgen.model import Decoder
+from lengthgen.streams import Stream
+from lengthgen.tasks import Batch, DataSource
+from lengthgen.training.config import TrainConfig
+from lengthgen.training.distributed import DistributedGroup
+
+
+class SummedLoss(nn.Module):
+    """The loss of a batch, summed over its targets. Only they reach the last block and the head."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__()
+        self.decoder = decoder
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = self.decoder.embed(batch.tokens, batch.ids)
+        logits = self.decoder.head(self.decoder.features(x, batch.ids, batch.real, batch.scored))
+        return cross_entropy(logits.float(), batch.following[batch.scored], reduction="sum")
+
+
+class Trainer:
+    def __init__(
+        self,
+        decoder: Decoder,
+        task: DataSource,
+        scheme: IdScheme,
+        config: TrainConfig,
+        init_seed: int,
+        data_seed: int,
+        group: DistributedGroup | None = None,
+    ) -> None:
+        self.decoder, self.task, self.scheme, self.config = decoder, task, scheme, config
+        self.init_seed, self.data_seed = init_seed, data_seed
+        self.device = decoder.head.weight.device
+        self.group = group or DistributedGroup()
+        self.loss: nn.Module = SummedLoss(decoder)
+        if self.group.world_size > 1:  # a user's encoding may have weights that some batches never reach
+            self.loss = DistributedDataParallel(self.loss, find_unused_parameters=True, broadcast_buffers=False)
+        automatic = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.autocast = config.precision == "bf16" or (config.precision == "auto" and automatic)
+        decayed = [w for w in (*decoder.blocks.parameters(), *decoder.head.parameters()) if w.ndim == 2]
+        others = [w for w in decoder.parameters() if not any(w is other for other in decayed)]
+        self.optimizer = torch.optim.AdamW(
+            [
+                {"params": decayed, "weight_decay": config.weight_decay},
+                {"params": others, "weight_decay": 0.0},
+            ],
+            betas=(config.betas[0], config.betas[1]),
+            fused=True,
+        )
+
+    def batch_at(self, step: int) -> Batch:
+        draw = step
+        if self.config.examples is not None:
+            pool = max(self.config.examples // self.config.batch_size, 1)
+            draw = int(Stream.EPOCH_ORDER.generator(self.data_seed, step // pool).permutation(pool)[step % pool])
+        # Two streams, so that methods whose IDs are random still see the same examples as the others.
+        sequences = self.task.training_batch(
+            Stream.TRAINING_EXAMPLES.generator(self.data_seed, draw), self.config.batch_size
+        )
+        return sequences.batch(self.scheme, Stream.TRAINING_IDS.generator(self.data_seed, step), training=True)
+
+    def step(self, step: int) -> Tensor:
+        """Take the step that follows `step` finished ones, and return this process's share of its mean loss."""
+        self.decoder.train()
+        self.optimizer.zero_grad()
+        noise = int(np.random.SeedSequence([self.init_seed, self.data_seed, step]).generate_state(1)[0])
+        with seeded(noise + self.group.rank, self.device):
+            loss = self.backward(self.batch_at(step))
+        if self.config.clip:
+            nn.utils.clip_grad_norm_(self.decoder.parameters(), self.config.clip, foreach=self.device.type != "mps")
+        for parameters in self.optimizer.param_groups:
+            parameters["lr"] = self.config.rate_at(step)
+        self.optimizer.step()
+        return loss
+
+    def backward(self, batch: Batch) -> Tensor:
+        """Add the gradient of the mean loss over all targets, however they fall among processes and parts."""
+        targets, group = max(int(batch.scored.sum()), 1), self.group
+        total = torch.zeros((), device=self.device)
+        own = batch if group.world_size == 1 else batch.rows(slice(group.rank, None, group.world_size))
+        parts = split_by_length(own, self.config.accumulate)
+        for part in parts:
+            with nullcontext() if part is parts[-1] else getattr(self.loss, "no_sync", nullcontext)():
+                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+                    loss = self.loss(part.to(self.device)) / targets
+                (loss * group.world_size).backward()  # DDP averages the gradients, and the sum is wanted
+            total += loss.detach()
+        return total
+
+
+def split_by_length(batch: Batch, parts: int) -> list[Batch]:
+    """Examples of like length go together, which leaves little padding."""
+    if parts == 1:
+        return [batch]
+    order = torch.arange(len(batch)) if batch.real is None else batch.real.sum(1).argsort(stable=True)
+    return [batch.rows(rows) for rows in order.tensor_split(min(parts, len(batch)))]

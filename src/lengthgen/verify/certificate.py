@@ -1,0 +1,149 @@
+"""Proves that greedy decoding is right at every length, or finds a short problem on which it is not."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lengthgen.errors import InputError, shorten
+from lengthgen.evaluation.decoding import decode
+from lengthgen.evaluation.predictor import DecoderPredictor
+from lengthgen.ids import IdScheme
+from lengthgen.model import Decoder
+from lengthgen.tasks import Columns, DataSource, Sequences, Size, Task
+from lengthgen.verify.contexts import Context, ContextWindow, contexts_of, enumerate_contexts
+
+LEAST_MARGIN = 0.05
+MARGIN_OVER_ROUNDING = 1000
+_WIDEST_WINDOW = 8
+_ROWS = 1024
+
+_ASSUMPTIONS = [
+    "The problem is tokenized and given its IDs by the task, as `solve` does. The IDs are given, not learned.",
+    "The task's state machine has a path for every such problem. It was compared with the task's own "
+    "examples on every witness, and on random and hard long ones.",
+    "The model runs in float32 or wider. Its logits in one context then differ between lengths, batches and "
+    "devices by rounding alone, which is taken to stay below the required margin.",
+]
+
+
+def check_conditions(decoder: Decoder, scheme: IdScheme, task: DataSource) -> tuple[Columns, ContextWindow]:
+    """Refuse a model whose output is not a function of finitely many contexts."""
+    machine = task.columns() if isinstance(task, Task) else None
+    bound = [type(part).__name__ for part in decoder.chains[0].parts() if not part.length_free]
+    reach = decoder.pattern.id_range
+    reasons = [
+        reason
+        for failed, reason in (
+            (machine is None, "its task, in this format, declares no state machine of columns"),
+            (
+                len(decoder.blocks) > 1,
+                f"it has {len(decoder.blocks)} layers, and only one keeps a context local",
+            ),
+            (
+                bound,
+                f'its encoding ({", ".join(bound)}) sees the position or the distance to BOS; use "offset-table"',
+            ),
+            (reach is None, 'its attention is not bounded by ID; use the "id-window" pattern'),
+            (reach and sum(reach) >= _WIDEST_WINDOW, f"its window spans more than {_WIDEST_WINDOW} IDs"),
+            (
+                not scheme.keeps_places(),
+                'its IDs are not the task\'s own; use ids = "coupled" with test_start = 1',
+            ),
+            (decoder.chains[0].shape.levels > 1, "its IDs have several levels"),
+        )
+        if failed
+    ]
+    if reasons or machine is None or reach is None:
+        raise InputError(f"this model cannot be certified: {'; '.join(reasons)}")
+    return machine, ContextWindow(*reach, decoder.pattern.sinks)
+
+
+def certify(decoder: Decoder, scheme: IdScheme, task: DataSource) -> dict[str, Any]:
+    """Run the model on a real example of every context."""
+    machine, window = check_conditions(decoder, scheme, task)
+    assert isinstance(task, Task)
+    single, double = (
+        DecoderPredictor(deepcopy(decoder).cpu().to(dtype).eval(), scheme) for dtype in (torch.float32, torch.float64)
+    )
+
+    witnesses = enumerate_contexts(machine, window)
+    if not witnesses:
+        raise InputError("the task's state machine has no path that ends")
+    problems: dict[str, dict[int, Context]] = {}
+    for context, witness in witnesses.items():
+        problems.setdefault(machine.problem(witness.header, witness.columns), {})[witness.place] = context
+    examples = {problem: task.pose(problem) for problem in sorted(problems, key=len)}
+
+    logits: dict[Context, Tensor] = {}
+    source: dict[Context, str] = {}
+    rounding = 0.0
+    rows = zip(
+        examples.items(),
+        *(_logits(model, list(examples.values())) for model in (single, double)),
+        strict=True,
+    )
+    for (problem, example), narrow, wide in rows:
+        real = list(contexts_of(task, example, window))
+        rounding = max(rounding, float((narrow - wide).abs().max()))
+        for place, context in problems[problem].items():
+            if place >= len(real) or real[place] != context:
+                raise InputError(f"the task's state machine disagrees with its own example for {problem!r}")
+            logits[context], source[context] = narrow[place], problem
+
+    required = max(LEAST_MARGIN, MARGIN_OVER_ROUNDING * rounding)
+    margins = _margins(torch.stack(list(logits.values())), [task.codes[context.expected] for context in logits])
+    failing = [source[context] for context, margin in zip(logits, margins, strict=True) if not margin >= required]
+    wrong = [source[context] for context, margin in zip(logits, margins, strict=True) if not margin > 0]
+    certificate: dict[str, Any] = {
+        "certified": not failing,
+        "contexts": len(logits),
+        "failing_contexts": len(failing),
+        "smallest_margin": float(np.min(margins)),
+        "required_margin": required,
+        "rounding": rounding,
+        "window": vars(window),
+    }
+    if failing:
+        problem = (wrong or failing)[0]
+        example = examples[problem]
+        expected, decoded = ("".join(task.spell(x)) for x in (example.tokens[example.target], decode(single, example)))
+        return certificate | {"counterexample": {"problem": problem, "expected": expected, "decoded": decoded}}
+    _cross_check(single, task, window, logits, required)
+    claim = f"Greedy decoding writes exactly the right response and EOS for {machine.inputs}, at every length."
+    return certificate | {"claim": claim, "assumptions": _ASSUMPTIONS}
+
+
+@torch.inference_mode()
+def _logits(model: DecoderPredictor, examples: list[Sequences]) -> Iterator[Tensor]:
+    """Each example's (response tokens, vocabulary), teacher-forced."""
+    decoder = model.decoder
+    for start in range(0, len(examples), _ROWS):
+        batch = model.batch(Sequences.stack(examples[start : start + _ROWS]), np.random.default_rng(0))
+        features = decoder.features(decoder.embed(batch.tokens, batch.ids), batch.ids, batch.real, batch.scored)
+        yield from decoder.head(features).split(batch.scored.sum(1).tolist())
+
+
+def _margins(logits: Tensor, expected: list[int]) -> list[float]:
+    """How far the right token's logit lies above the best other."""
+    right = torch.tensor(expected)[:, None]
+    return (logits.gather(1, right)[:, 0] - logits.scatter(1, right, -torch.inf).amax(1)).tolist()
+
+
+def _cross_check(
+    model: DecoderPredictor, task: Task, window: ContextWindow, logits: dict[Context, Tensor], required: float
+) -> None:
+    """Test what a user's task and encoding declare. This is a guard, and no part of the proof."""
+    rng = np.random.default_rng(0)
+    batches = [task.test_batch(rng, 8, Size(length), hard) for length in (1, 2, 3, 5, 150) for hard in (False, True)]
+    examples = [batch[row : row + 1] for batch in batches if batch is not None for row in range(len(batch))]
+    for example, found in zip(examples, _logits(model, examples), strict=True):
+        contexts = list(contexts_of(task, example, window))
+        text = shorten("".join(task.spell(example.tokens[0])))
+        if not all(context in logits for context in contexts):
+            raise InputError(f"the task's state machine has no path for its own example {text}")
+        if not (torch.stack([logits[context] for context in contexts]) - found).abs().max() < required / 10:
+            raise InputError(f"the encoding is declared free of length, but its logits change with it on {text}")

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lengthgen as lg
-from lengthgen.attention import kernels
-from lengthgen.attention.api import attend_tiled
+from lengthgen.attention import plan_and_attend
+from lengthgen.attention.backends.tiled import kernels
 from lengthgen.verify.contract import SMALL
 
 
@@ -180,7 +180,7 @@ def test_the_backward_pass_keeps_linear_memory(kind):
 
         q = torch.randn(1, 2, n, 8, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            out = attend_tiled(q, q, q, encoding, None, None, None, None, None, None, SMALL)
+            out = plan_and_attend(q, q, q, encoding, tiling=SMALL)
         kept.append(sum(storages.values()))
         assert out.requires_grad
     assert kept[1] < (8 if kind == "alibi" else 4.5) * kept[0]
@@ -204,7 +204,7 @@ def test_gathering_by_id_equals_the_dense_mask(ids, stretch, behind, ahead, sink
 
     def attend(part, cache):
         some = (x[:, :, part] for x in (q, k, v))
-        return attend_tiled(*some, None, lg.pattern(rule), ids[None, part], None, None, cache, None, SMALL)
+        return plan_and_attend(*some, None, lg.pattern(rule), ids[None, part], cache=cache, tiling=SMALL)
 
     torch.testing.assert_close(attend(slice(None), None), wanted)
     cache = lg.Cache()

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lengthgen as lg
-from lengthgen.attention.api import attend_tiled
-from lengthgen.attention.loop import Tiling
+from lengthgen.attention import plan_and_attend
+from lengthgen.attention.backends.tiled.tiles import Tiling
 from lengthgen.encodings import ENCODINGS
 from lengthgen.encodings.rope_scaling import SCALINGS
 from lengthgen.patterns import PATTERNS
@@ -57,7 +57,7 @@ def test_outputs_and_gradients_equal_the_formula(case, rule):
         wanted_gradients = torch.autograd.grad(wanted, leaves, direction, materialize_grads=True)
         for tiling in (WHOLE, SMALL):
             pattern = lg.pattern(CHECKED_PATTERNS[rule])
-            found = attend_tiled(q, k, v, encoding, pattern, ids[None], None, None, None, hidden, tiling)[0]
+            found = plan_and_attend(q, k, v, encoding, pattern, ids[None], hidden=hidden, tiling=tiling)[0]
             torch.testing.assert_close(found, wanted, atol=1e-10, rtol=0)
             gradients = torch.autograd.grad(found, leaves, direction, materialize_grads=True)
             torch.testing.assert_close(gradients, wanted_gradients, atol=1e-9, rtol=0)
@@ -80,7 +80,7 @@ def test_any_padding_grouping_and_tiling(case, rule, real, queries, kv_heads, ro
         tensor[~real] = torch.nan
     tiling = Tiling(values=2000, rows=rows, kept=0, gather_from=0)
     pattern = lg.pattern(CHECKED_PATTERNS[rule])
-    found = attend_tiled(q[:, :, -queries:], k, v, encoding, pattern, None, None, real, None, hidden, tiling)
+    found = plan_and_attend(q[:, :, -queries:], k, v, encoding, pattern, padding=real, hidden=hidden, tiling=tiling)
     for row, keep in enumerate(real):
         wanted = torch.zeros(4, 14, 8, dtype=torch.float64)
         if keep.any():

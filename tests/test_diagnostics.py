@@ -10,7 +10,7 @@ from conftest import command, write_study
 from test_model import trainer_for
 
 import lengthgen as lg
-from lengthgen.attention.api import attend_tiled
+from lengthgen.attention import plan_and_attend
 from lengthgen.diagnostics.diagnosis import diagnose
 from lengthgen.diagnostics.receptive_field import tokens_holding
 from lengthgen.diagnostics.resolution import AttentionStatistics, resolution
@@ -79,9 +79,7 @@ def test_tiled_statistics_equal_dense_ones(rule, tiling, skip_first):
         AttentionStatistics(n, skip_first, keep_map=True),
         lg.encoding("alibi", heads=2, head_dim=4, equal=1),
     )
-    attend_tiled(
-        q, k, v, encoding, lg.pattern(CHECKED_PATTERNS[rule]), None, None, None, None, None, tiling, observer=statistics
-    )
+    plan_and_attend(q, k, v, encoding, lg.pattern(CHECKED_PATTERNS[rule]), tiling=tiling, observer=statistics)
     seen = formulas.mask(CHECKED_PATTERNS[rule], torch.arange(n))
     scores = q[0] @ k[0].mT / 2 - (torch.arange(n)[:, None] - torch.arange(n)) / 2
     weights = scores.masked_fill(~seen, -math.inf).softmax(-1)

@@ -9,7 +9,7 @@ from tiny_models import FAMILIES, TRAINED, tiny
 from transformers import AttentionInterface, LlamaForCausalLM
 
 import lengthgen as lg
-from lengthgen.attention import loop
+from lengthgen.attention import backends
 from lengthgen.pretrained.methods import EXTENSIONS
 
 LENGTH = 4 * TRAINED
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* changes nothing")
 
 @pytest.fixture(autouse=True)
 def several_tiles_and_no_gradients(monkeypatch):
-    monkeypatch.setattr(loop, "_CPU", loop.Tiling(values=2**22, rows=27, kept=2**25, gather_from=192))
+    monkeypatch.setattr(backends, "CPU_TILING", backends.Tiling(values=2**22, rows=27, kept=2**25, gather_from=192))
     with torch.no_grad():
         yield
 

@@ -4,22 +4,29 @@ Shapes throughout: `batch`, `heads`, `queries` or `keys` tokens, `dim` channels 
 An axis written `b` is the batch, or 1 where all rows agree.
 """
 
-from lengthgen.attention.api import attend
+from lengthgen.attention.api import attend, attend_layer, plan_and_attend
 from lengthgen.attention.cache import Cache
 from lengthgen.attention.encoding import Encoding, EncodingChain, Shape
-from lengthgen.attention.pattern import Candidates, Pattern, Region
+from lengthgen.attention.hooks import Observer
+from lengthgen.attention.pattern import Candidates, CausalPattern, Pattern, Region
+from lengthgen.attention.plan import AttentionPlan, plan_attention
 from lengthgen.attention.tile import Tile, Tokens
 
 __all__ = [
+    "AttentionPlan",
     "Cache",
     "Candidates",
     "CausalPattern",
     "Encoding",
     "EncodingChain",
+    "Observer",
     "Pattern",
     "Region",
     "Shape",
     "Tile",
     "Tokens",
     "attend",
+    "attend_layer",
+    "plan_and_attend",
+    "plan_attention",
 ]

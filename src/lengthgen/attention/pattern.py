@@ -86,3 +86,12 @@ class CausalPattern(Pattern):
     """Every earlier token, and the token itself."""
 
     full = True
+
+
+def softmax_mask(pattern: Pattern, tile: Tile, listed: Tensor | None = None) -> Tensor:
+    """The pairs of a tile that enter the softmax, as (b, 1, queries, keys). `listed` hides further keys.
+
+    A padding query sees every key, since an empty softmax would be NaN. Nobody reads its output.
+    """
+    visible = pattern.visible(tile) if listed is None else pattern.visible(tile) & listed
+    return (visible if tile.queries.real is None else visible | ~tile.queries.real[:, :, None])[:, None]

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lengthgen.attention import Pattern
+from lengthgen.attention import Observer, Pattern
 from lengthgen.attention.precision import exact
-from lengthgen.attention.scoring import Observer
 from lengthgen.ids import IdScheme
 from lengthgen.model import Decoder
 from lengthgen.tasks import Batch, Sequences

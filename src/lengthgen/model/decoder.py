@@ -3,12 +3,21 @@
 import re
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
-from lengthgen.attention import Cache, Encoding, EncodingChain, Pattern, Shape
-from lengthgen.attention.api import attend_tiled
-from lengthgen.attention.scoring import Observer
+from lengthgen.attention import (
+    AttentionPlan,
+    Cache,
+    Encoding,
+    EncodingChain,
+    Observer,
+    Pattern,
+    Shape,
+    attend_layer,
+    plan_attention,
+)
 from lengthgen.errors import under
 from lengthgen.model.block import Block, make_linear, make_norm
 from lengthgen.model.config import ModelConfig
@@ -66,10 +75,12 @@ class Decoder(nn.Module):
         for any other.
         """
         rows = Packing(x.shape[0], x.shape[1], real)
+        last = caches[0].last if caches else None
+        plan = plan_attention(self.pattern, (x.shape[0], x.shape[1]), x.device, ids=ids, padding=real, last=last)
         x = rows.pack(x)
         for layer, block in enumerate(self.blocks):
             cache, observer = caches[layer] if caches else None, observers[layer] if observers else None
-            attention = partial(self._attend, self.chains[layer], ids, rows, cache, observer)
+            attention = partial(self._attend, self.chains[layer], plan, rows, cache=cache, observer=observer)
             x = block(x, rows, attention, wanted if layer == len(self.blocks) - 1 else None)
         return self.final_norm(x)
 
@@ -84,26 +95,18 @@ class Decoder(nn.Module):
         return [Cache(length) for _ in self.blocks]
 
     def _attend(
-        self,
-        encoding: EncodingChain,
-        ids: Tensor,
-        rows: Packing,
-        cache: Cache | None,
-        observer: Observer | None,
-        *inputs: Tensor,
+        self, encoding: EncodingChain, plan: AttentionPlan, rows: Packing, *inputs: Tensor, **options: Any
     ) -> Tensor:
+        """Run one layer's attention on a block's queries, keys, values and normalized input."""
         q, k, v, hidden = inputs
-        return attend_tiled(
+        return attend_layer(
             q.to(v.dtype),  # under autocast, a norm on q and k returns float32
             k.to(v.dtype),
             v,
             encoding,
-            self.pattern,
-            ids,
+            plan,
             scale=None if self.config.scale_scores else 1.0,
-            padding=rows.mask,
-            cache=cache,
             hidden=rows.unpack(hidden) if self._takes_notes else None,
-            blank=False,
-            observer=observer,
+            zero_padding=False,
+            **options,
         )

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from lengthgen.attention import Encoding, Pattern, Shape
-from lengthgen.attention.api import attend_tiled
+from lengthgen.attention import AttentionPlan, Encoding, Observer, Pattern, Shape, attend_layer, plan_attention
 from lengthgen.attention.pattern import CausalPattern
-from lengthgen.attention.scoring import Observer
 from lengthgen.pretrained.model_info import UnsupportedError
 from lengthgen.pretrained.remaps import SlidingLayerPattern
 
@@ -35,6 +34,23 @@ class AttentionOverride:
     observers: Iterator[Observer] | None = None
     """Each call of attention takes the next."""
     _encodings: dict[Shape, Encoding] = field(default_factory=dict)
+    _plans: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+
+    def plan(self, mask: Tensor) -> AttentionPlan:
+        """The plan for what `_mask` returned. Layers that are given one mask share it while the mask lives."""
+        if mask not in self._plans:
+            positions, window = mask[:, 0, 0], int(mask[0, 0, 1, 0])
+            real, (batch, keys) = positions >= 0, positions.shape
+            dropped = (positions.amax(1, keepdim=True) + 1 - real.sum(1, keepdim=True)).clamp(min=0)
+            slides = window and (keys > window or dropped.any())
+            self._plans[mask] = plan_attention(
+                SlidingLayerPattern(self.pattern, window) if slides else self.pattern,
+                (batch, keys),
+                mask.device,
+                padding=real,
+                dropped=dropped if dropped.any() else None,
+            )
+        return self._plans[mask]
 
     def encoding(self, q: Tensor) -> Encoding | None:
         shape = Shape(q.shape[1], q.shape[3], q.shape[1] * q.shape[3])
@@ -104,23 +120,8 @@ def _attention(
     if not isinstance(attention_mask, Tensor) or attention_mask.dtype != torch.int64 or attention_mask.shape[2] != 2:
         raise UnsupportedError("attention got a custom mask; only a (batch, tokens) attention_mask is supported")
     override: AttentionOverride = getattr(module, _ATTRIBUTE)
-    positions, window = attention_mask[:, 0, 0], int(attention_mask[0, 0, 1, 0])
-    real, keys = positions >= 0, positions.shape[1]  # a static cache has unused room after these
-    dropped = (positions.amax(1, keepdim=True) + 1 - real.sum(1, keepdim=True)).clamp(min=0)
-    out = attend_tiled(
-        q,
-        k[:, :, :keys].to(q.dtype),
-        v[:, :, :keys].to(q.dtype),
-        override.encoding(q),
-        SlidingLayerPattern(override.pattern, window)
-        if window and (keys > window or dropped.any())
-        else override.pattern,
-        None,
-        scaling,
-        real,
-        None,
-        None,
-        observer=None if override.observers is None else next(override.observers),
-        dropped=dropped if dropped.any() else None,
-    )
+    plan = override.plan(attention_mask.to(q.device))
+    k, v = (x[:, :, : len(plan.keys)].to(q.dtype) for x in (k, v))  # a static cache has unused room after these
+    observer = None if override.observers is None else next(override.observers)
+    out = attend_layer(q, k, v, override.encoding(q), plan, scale=scaling, observer=observer)
     return out.transpose(1, 2).contiguous(), None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lengthgen.attention.scoring import Observer
+from lengthgen.attention import Observer
 from lengthgen.errors import OutOfRangeError, describe
 from lengthgen.evaluation.predictor import Prediction, gradient_norms
 from lengthgen.pretrained.bridge import AttentionOverride, connect

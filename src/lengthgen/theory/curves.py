@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lengthgen.attention import Encoding
-from lengthgen.attention.api import attend_tiled
+from lengthgen.attention import Encoding, plan_and_attend
 from lengthgen.diagnostics.resolution import AttentionStatistics, resolution
 from lengthgen.errors import InputError
 
@@ -44,6 +43,6 @@ def score_curve(encoding: Encoding, length: int = 1024) -> ScoreCurve:
     ids = torch.arange(length)[None, :, None].expand(1, -1, shape.levels)
     hidden = k.new_zeros(()).expand(1, length, shape.width)
     statistics = AttentionStatistics(length)
-    attend_tiled(k[:, :, -1:], k, k, encoding, None, ids, None, None, None, hidden, observer=statistics)
+    plan_and_attend(k[:, :, -1:], k, k, encoding, ids=ids, hidden=hidden, observer=statistics)
     scores = statistics.mean_scores()
     return ScoreCurve(scores - scores[:, :1])

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lengthgen.attention import Cache, Encoding, Pattern, Shape, Tile, Tokens
-from lengthgen.attention.api import attend_tiled
-from lengthgen.attention.loop import Tiling
+from lengthgen.attention import Cache, Encoding, Pattern, Shape, plan_and_attend
+from lengthgen.attention.backends.tiled.tiles import Tiling
 from lengthgen.errors import OutOfRangeError, describe
 from lengthgen.patterns import PATTERNS
 
@@ -72,45 +71,21 @@ class ContractHarness:
         caches: list[Cache] | None = None,
         encoding: Encoding | None = None,
     ) -> Tensor:
-        """With no tiling, by the plain dense definition instead of the library's loop."""
+        """Run both layers on (batch, tokens, width) inputs. With no tiling, they use the dense backend."""
         encoding = encoding or self.encoding
         x = encoding.embed(x, ids[..., None])
         for layer, weight in enumerate(self.weights):
             q, k, v = (x @ weight.to(x.dtype)).unflatten(-1, (3, encoding.shape.heads, -1)).permute(2, 0, 3, 1, 4)
-            if tiling is None:
-                mixed = _dense(q, k, v, x, encoding, self.pattern, ids)
-            else:
-                cache = caches[layer] if caches else None
-                mixed = attend_tiled(q, k, v, encoding, self.pattern, ids, None, padding, cache, x, tiling)
+            cache = caches[layer] if caches else None
+            options = {"backend": "dense" if tiling is None else "auto", "tiling": tiling}
+            mixed = plan_and_attend(
+                q, k, v, encoding, self.pattern, ids, padding=padding, cache=cache, hidden=x, **options
+            )
             x = x + mixed.transpose(1, 2).flatten(2)
         return x
 
     def in_float64(self) -> Encoding:
         return deepcopy(self.encoding).double()
-
-
-def _dense(
-    q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, encoding: Encoding, pattern: Pattern, ids: Tensor
-) -> Tensor:
-    index = torch.arange(q.shape[2], device=q.device)[None]
-    notes = {part: part.note(hidden, None, None) for part in encoding.parts()}
-    tokens = Tokens(index, ids[..., None], None, notes)
-    whole = Tile(tokens, tokens, pattern.sinks, index[:, -1] + 1)
-
-    def score(tile: Tile) -> Tensor:
-        a, b = q, k
-        for part in encoding.parts():
-            a, b = part.transform(a, b, tile)
-        scores = a @ b.mT / math.sqrt(q.shape[-1])
-        for part in encoding.parts():
-            bias = part.bias(tile.distance.abs().flatten()).reshape(-1, *tile.distance.shape).transpose(0, 1)
-            scores = part.rescore(scores + bias.to(q.device) + part.pair_bias(tile), tile)
-        return scores
-
-    scores = score(whole)
-    for region in pattern.regions(whole):
-        scores = score(region.tile).where(region.covers[:, None], scores)
-    return scores.masked_fill(~pattern.visible(whole)[:, None], -math.inf).softmax(-1).to(v.dtype) @ v
 
 
 def _require(found: Tensor, wanted: Tensor, tolerance: float, fault: str) -> None:

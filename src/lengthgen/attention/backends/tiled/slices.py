@@ -25,14 +25,14 @@ def select(values: Tensor, slots: Slots) -> Tensor:
     return values[torch.arange(len(values), device=slots.device)[:, None, None], slots].flatten(0, 1)
 
 
-class Source:
-    """A (batch, tokens, heads, dim) tensor to take pieces from."""
+class SliceReader:
+    """Reads the tokens of each tile from one (batch, heads, tokens, dim) tensor."""
 
     def __init__(self, values: Tensor) -> None:
-        self._values = values
+        self._values = values.transpose(1, 2)
 
     def take(self, slots: Slots) -> Tensor:
-        """The piece as (rows, heads, n, dim)."""
+        """Read some tokens, as (rows, heads, n, dim)."""
         if isinstance(slots, slice) and slots == slice(0, self._values.shape[1]):
             piece = self._values
         elif self._values.requires_grad and torch.is_grad_enabled():

@@ -14,9 +14,12 @@ _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 
 
 def allocate(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Fresh memory is slow to touch page by page. NumPy asks the system for huge pages, and torch does not."""
+    """Allocate an empty CPU tensor with the dtype of `like`, in huge pages if it is large.
+
+    Fresh memory is slow to touch page by page. NumPy asks the system for huge pages, and torch does not.
+    """
     size = prod(shape) * like.element_size()
-    if not like.is_cpu or size < _HUGE or like.requires_grad:
+    if size < _HUGE or like.requires_grad:
         return like.new_empty(shape)
     return torch.from_numpy(np.empty(size, np.uint8)).view(like.dtype).view(shape)
 

@@ -1,7 +1,7 @@
-"""Attention within one tile, once queries and keys are transformed. Tensors are (batch, heads, n, dim)."""
+"""The kernels for one tile, once its queries and keys are transformed. Tensors are (batch, heads, n, dim)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 import torch
@@ -19,7 +19,7 @@ _SKIP_STEP = 64
 
 
 def by_distance(table: Tensor, queries: int, keys: int, future: float) -> Tensor:
-    """A (heads, n) table by distance as a (1, heads, queries, keys) bias, with the queries in reverse.
+    """View a (heads, n) table by distance as a (1, heads, queries, keys) bias, with the queries in reverse.
 
     The queries are the last of the keys. Reversed, each row is the row above it shifted by one, so the
     whole matrix is a view of one vector a head.
@@ -28,33 +28,35 @@ def by_distance(table: Tensor, queries: int, keys: int, future: float) -> Tensor
     return line.unfold(-1, keys, 1)[None]
 
 
-def causal(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, scale: float, reach: list[int] | None) -> Tensor:
-    """Causal attention with a bias by distance, in the fused kernel and with no dense mask."""
+def causal(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, reach: list[int] | None, kernel: Callable[..., Tensor]
+) -> Tensor:
+    """Compute causal attention with a bias by distance and no dense mask. `kernel` is `fused` with its scale bound."""
     queries, keys = q.shape[2], k.shape[2]
     if table is None:
         if queries in (1, keys):
-            return scaled_dot_product_attention(q, k, v, is_causal=queries > 1, scale=scale)
+            return kernel(q, k, v, None)
         table = widen(q.new_zeros((1, keys)))
     q = q.flip(2)
     bias = by_distance(table, queries, keys, -math.inf)
     if reach is None:
-        return fused(q, k, v, bias, scale).flip(2)
+        return kernel(q, k, v, bias).flip(2)
     bias = bias.expand(-1, q.shape[1], -1, -1)
     outputs, head = [], 0
     for first, group in groupby(max(keys - queries - far, 0) // _SKIP_STEP * _SKIP_STEP for far in reach):
         heads = slice(head, head := head + len(list(group)))
-        outputs.append(fused(q[:, heads], k[:, heads, first:], v[:, heads, first:], bias[:, heads, :, first:], scale))
+        outputs.append(kernel(q[:, heads], k[:, heads, first:], v[:, heads, first:], bias[:, heads, :, first:]))
     return torch.cat(outputs, 1).flip(2)
 
 
 @torch.no_grad()
 def find_reach(q: Tensor, k: Tensor, table: Tensor, scale: float, backward: bool) -> list[int] | None:
-    """For each head, a distance past which no weight counts. None if nothing can be skipped.
+    """Find for each head a distance past which no weight counts, or None if nothing can be skipped.
 
     A row's highest score is at least the query's score on itself, and by Cauchy-Schwarz no product
     exceeds that one by more than 2 |q| |k|. The 1% covers rounding in the norms and the products.
     """
-    if q.shape[2] < _SKIP_STEP or not q.is_cpu:
+    if q.shape[2] < _SKIP_STEP:
         return None
     drop, least = table[:, :1] - table, (_NEGLIGIBLE if backward else _UNDERFLOW)[table.dtype]
     if drop.max() < least:
@@ -66,15 +68,18 @@ def find_reach(q: Tensor, k: Tensor, table: Tensor, scale: float, backward: bool
     return (matters * torch.arange(table.shape[1])).amax(1).tolist()
 
 
-def fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """PyTorch's kernel. Its fast path wants a 4-D mask."""
-    if mask.is_floating_point() and not q.is_cpu:
-        mask = mask.to(q.dtype).contiguous()  # GPU kernels take neither a wider nor an overlapping mask
-    return scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)
+def fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Call PyTorch's fused kernel with a 4-D mask. With none, it is causal, for one query or for as many as keys."""
+    return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None and q.shape[2] > 1, scale=scale)
 
 
-def shares(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Iterator[tuple[Tensor, Tensor]]:
-    """Attention over parts of the keys, each with the logarithm of its softmax's sum. CPU only, with no gradient."""
+def partial_softmaxes(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Attend to the visible keys in one or two parts, and yield each output with the logarithm of its softmax's sum.
+
+    This runs on a CPU only, and has no gradient.
+    """
     kernel, flags = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, visible.view(torch.uint8)
     common = int(flags.flatten(0, -2).amin(0).cumprod(0).sum())  # the first keys, which all queries see, need no mask
     if common:
@@ -86,12 +91,12 @@ def shares(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> It
 
 
 def join(parts: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """One softmax over the keys of all shares."""
+    """Combine partial softmaxes into the one softmax over all their keys."""
     outputs, log_sums = (torch.stack(column) for column in zip(*parts, strict=True))
     return (outputs * log_sums.softmax(0)[..., None]).sum(0).to(outputs.dtype)
 
 
 def weigh(scores: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """Softmax and average, for scores that had to be written out."""
+    """Average the values by the softmax of scores that are written out."""
     weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
     return (weights @ widen(v)).to(v.dtype)

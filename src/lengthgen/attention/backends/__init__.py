@@ -1,0 +1,56 @@
+"""The implementations of attention, and the one function that picks among them."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lengthgen.attention.backends.dense import DenseBackend
+from lengthgen.attention.backends.tiled.backend import TiledBackend
+from lengthgen.attention.backends.tiled.tiles import CPU_TILING, GPU_TILING, Tiling
+from lengthgen.attention.hooks import Hooks
+from lengthgen.attention.plan import AttentionPlan
+from lengthgen.errors import InputError
+
+
+class Backend(Protocol):
+    """Computes attention. Tensors are (batch, heads, tokens, dim), and `k` and `v` may have fewer heads than `q`."""
+
+    def refusal(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> str | None:
+        """Say why this backend cannot serve the call, or return None if it can."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> Tensor:
+        """Return what the dense backend would, up to rounding. The output at padding is not read."""
+
+
+def backends_for(device: torch.device, tiling: Tiling | None = None) -> dict[str, Backend]:
+    """Every backend by name, set up for a device, in the order in which "auto" tries them.
+
+    This is the only place where attention asks what the device is in order to choose a kernel.
+    """
+    on_cpu = device.type == "cpu"
+    return {"tiled": TiledBackend(tiling or (CPU_TILING if on_cpu else GPU_TILING), on_cpu), "dense": DenseBackend()}
+
+
+def run_backend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    hooks: Hooks,
+    plan: AttentionPlan,
+    *,
+    name: str = "auto",
+    tiling: Tiling | None = None,
+) -> Tensor:
+    """Compute attention with the named backend, or for "auto" with the first that serves the call.
+
+    `tiling` replaces the device's own limits on a tile, and never changes the result.
+    """
+    if q.shape[2] == 0:
+        return q.new_zeros((*q.shape[:3], v.shape[3]))
+    backends, refusals = backends_for(q.device, tiling), []
+    for tried in backends if name == "auto" else [name]:
+        if (refusal := backends[tried].refusal(q, k, v, hooks, plan)) is None:
+            return backends[tried].attend(q, k, v, hooks, plan)
+        refusals.append(f'the "{tried}" backend cannot serve this call: {refusal}')
+    raise InputError("; ".join(refusals))

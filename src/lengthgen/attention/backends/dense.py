@@ -1,0 +1,51 @@
+"""The definition of attention: every score written out at once. The other backends are tested against it."""
+
+import math
+
+from torch import Tensor
+
+from lengthgen.attention.hooks import Hooks, bias_at, with_notes
+from lengthgen.attention.pattern import softmax_mask
+from lengthgen.attention.plan import AttentionPlan
+from lengthgen.attention.precision import like, widen
+from lengthgen.attention.tile import Tile
+
+MOST_SCORES = 2**28
+
+
+class DenseBackend:
+    """Computes attention in the plainest way, in memory that is quadratic in length."""
+
+    def refusal(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> str | None:
+        if (scores := q.shape[:3].numel() * k.shape[2]) > MOST_SCORES:
+            return f"it would hold {scores:,} scores at once, and its limit is {MOST_SCORES:,}"
+        span, ids = hooks.id_span(q.dtype), plan.queries.ids
+        if span is not None and (ids - ids[:, :1]).abs().max() > span:
+            return f"it has one tile, and the encoding takes no tile whose queries span more than {span:,} IDs"
+        return None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> Tensor:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        whole = with_notes(
+            plan.whole, {part: note[:, plan.offset :] for part, note in hooks.notes.items()}, hooks.notes
+        )
+        scores, visible = _scores(q, k, hooks, whole), softmax_mask(plan.pattern, whole)
+        for region in plan.pattern.regions(whole):
+            scores = _scores(q, k, hooks, region.tile).where(region.covers[:, None], scores)
+        if hooks.observer is not None:
+            hooks.observer(scores, visible, whole)
+        return (scores.masked_fill(~visible, -math.inf).softmax(-1) @ widen(v)).to(v.dtype)
+
+
+def _scores(q: Tensor, k: Tensor, hooks: Hooks, tile: Tile) -> Tensor:
+    """The scaled products of the transformed queries and keys, changed by each encoding in turn."""
+    q, k = hooks.transform(q, k, tile)
+    scores = widen(q) @ widen(k).mT * hooks.scale
+    for part in hooks.parts:
+        if part.uses("bias"):
+            distance = tile.distance.abs()
+            scores = scores + bias_at(part, distance.flatten(), q).unflatten(1, distance.shape).transpose(0, 1)
+        if part.uses("pair_bias"):
+            scores = scores + like(part.pair_bias(tile), q)
+        scores = like(part.rescore(scores, tile), q)
+    return scores

@@ -1,0 +1,137 @@
+"""Runs one call of attention tile by tile."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from lengthgen.attention.backends.tiled.allocation import allocate, release_holes
+from lengthgen.attention.backends.tiled.scoring import TileScorer
+from lengthgen.attention.backends.tiled.slices import SliceReader, put, select
+from lengthgen.attention.backends.tiled.tiles import (
+    PlannedTile,
+    RowLimits,
+    Tiling,
+    gathered_tiles,
+    ranged_tiles,
+    widest_range,
+)
+from lengthgen.attention.hooks import Hooks, with_notes
+from lengthgen.attention.pattern import Candidates
+from lengthgen.attention.plan import AttentionPlan
+
+_TILES_A_RELEASE = 4
+_MOST_ROWS = 65_535
+"""The largest batch that CUDA's attention kernels launch."""
+
+
+class TiledBackend(NamedTuple):
+    """Computes attention in tiles, each through the fastest kernel that its hooks allow. It serves every call."""
+
+    tiling: Tiling
+    on_cpu: bool
+    """The fused kernel is PyTorch's CPU one, which takes a strided mask and has no gradient for it."""
+
+    def refusal(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> str | None:
+        return None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> Tensor:
+        return TiledAttention(q, k, v, TileScorer(q, k, v, hooks, self.on_cpu), plan, self.tiling).run()
+
+
+class TiledAttention:
+    """Computes one call of attention, and joins the tiles' outputs."""
+
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, scorer: TileScorer, plan: AttentionPlan, tiling: Tiling
+    ) -> None:
+        self.q, self.k, self.plan, self.tiling = q, k, plan, tiling
+        self.scorer, self.hooks, self.on_cpu = scorer, scorer.hooks, scorer.on_cpu
+        self.readers = SliceReader(q), SliceReader(k), SliceReader(v)
+        self.batch, self.heads, self.count, _ = q.shape
+        self.value_dim = v.shape[3]
+        self.values_per_pair = self.batch * (self.heads + sum(part.values_per_pair for part in self.hooks.parts))
+        """The numbers that are held for each pair of tokens, over the whole batch."""
+        self._query_notes = {part: note[:, plan.offset :] for part, note in self.hooks.notes.items()}
+        self._checkpoints = 0
+
+    def run(self) -> Tensor:
+        """Return the output, as (batch, heads, queries, dim)."""
+        candidates = self.plan.candidates if len(self.plan.keys) >= self.tiling.gather_from else None
+        pieces = self._ranged() if candidates is None else self._gathered(candidates)
+        first = next(pieces)
+        if first.shape[1] == self.count:
+            return first.transpose(1, 2)
+        # Pieces kept for a final `cat` would pin the holes that their tiles leave in the heap, one for each tile.
+        shape, done = (self.batch, self.count, self.heads, self.value_dim), 0
+        out = allocate(first, shape) if self.on_cpu else first.new_empty(shape)
+        for piece in chain([first], pieces):
+            out = put(out, slice(done, done := done + piece.shape[1]), piece)
+        return out.transpose(1, 2)
+
+    def _ranged(self) -> Iterator[Tensor]:
+        """Yield the (batch, queries, heads, dim) output of each tile whose queries share one range of keys."""
+        plan, hooks, scorer = self.plan, self.hooks, self.scorer
+        tabulated = bool(hooks.distance_biases) and plan.consecutive_ids
+        causal = plan.pattern.full and plan.causality_hides_padding and scorer.needs_no_mask(tabulated)
+        if tabulated:
+            scorer.tabulate(widest_range(plan, self.tiling.rows), self.q)
+            if causal and self.count > self.tiling.rows:
+                scorer.skip_far_keys(self.q, self.k)
+        tiles = ranged_tiles(plan, self._row_limits(causal), self.tiling)
+        only_views = causal and self.on_cpu and not hooks.transforms and self.k.shape[1] == self.heads
+        recompute = tiles.number > 1 and tiles.pairs * self.values_per_pair > self.tiling.kept and not only_views
+        for planned in tiles.each:
+            yield self._compute(scorer.attend_causal if causal else scorer.attend_masked, planned, recompute).transpose(
+                1, 2
+            )
+
+    def _row_limits(self, causal: bool) -> RowLimits:
+        """Size the tiles for this layer's kernel. `causal` says that it needs no mask."""
+        rows, holds_no_scores = self.tiling.rows, self.scorer.holds_no_scores
+        pairs: int | None = self.tiling.values // (self.batch if holds_no_scores else self.values_per_pair)
+        if causal and self.on_cpu:
+            pairs = None
+            if self.count >= 12 * rows and self.scorer.reach is None:
+                rows *= 3  # from 768 queries on, the fused kernel takes larger blocks, which are faster
+        elif not causal and holds_no_scores and self.plan.first_slots is None:
+            rows *= 2  # each tile rotates all earlier keys again, which costs more than larger masks waste
+        return RowLimits(rows, pairs, self.hooks.id_span(self.q.dtype), causal and not self.hooks.distance_biases)
+
+    def _gathered(self, candidates: Candidates) -> Iterator[Tensor]:
+        """Yield the (batch, queries, heads, dim) output of each tile in which every query has its own keys."""
+        per_query = candidates.width * (self.values_per_pair + self.batch * self.heads * self.q.shape[3])
+        step = max(min(self.tiling.values // per_query, _MOST_ROWS // self.batch), 1)
+        tiles = gathered_tiles(self.plan, candidates, self.batch, step, self.tiling)
+        recompute = tiles.number > 1 and self.count * per_query > self.tiling.kept
+        for planned in tiles.each:
+            yield self._compute(self.scorer.attend_masked, planned, recompute).reshape(
+                self.batch, -1, self.heads, self.value_dim
+            )
+
+    def _compute(self, kernel: Callable[..., Tensor], planned: PlannedTile, recompute: bool) -> Tensor:
+        """Run a kernel on one tile. With `recompute`, the backward pass runs it again and nothing is kept."""
+        rows, slots, (of_q, of_k, of_v) = planned.rows, planned.slots, self.readers
+        annotate = partial(
+            with_notes,
+            of_queries={part: select(note, rows) for part, note in self._query_notes.items()},
+            of_keys={part: select(note, slots) for part, note in self.hooks.notes.items()},
+        )
+        q, k, v = of_q.take(rows), of_k.take(slots), of_v.take(slots)
+        if not (recompute and torch.is_grad_enabled()):
+            return kernel(q, k, v, planned, annotate)
+        self._checkpoints += 1
+        release = self.on_cpu and self._checkpoints % _TILES_A_RELEASE == 0
+        bound = partial(kernel, planned=planned, annotate=annotate)
+        return checkpoint(_call_after_release, release, bound, q, k, v, use_reentrant=False)
+
+
+def _call_after_release(release: bool, kernel: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Call the kernel, after handing freed memory back if `release` is set. A checkpoint calls this in both passes."""
+    if release:
+        release_holes()
+    return kernel(*inputs)

@@ -1,0 +1,76 @@
+"""What one layer adds to plain attention: its encodings' hooks, its scale and its notes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lengthgen.attention.encoding import Encoding
+from lengthgen.attention.precision import like
+from lengthgen.attention.tile import Tile, Tokens
+from lengthgen.errors import InputError
+
+Observer = Callable[[Tensor, Tensor, Tile], None]
+"""Takes a tile's final scores (batch, heads, queries, keys), which of them are visible, and the tile."""
+Notes = dict[Encoding, Tensor]
+"""The (batch, tokens, ...) notes of each encoding that takes any."""
+
+
+class Hooks:
+    """Sorts a layer's encodings by the hooks that they override, and calls those hooks for a backend."""
+
+    def __init__(self, parts: list[Encoding], scale: float, notes: Notes, observer: Observer | None) -> None:
+        self.parts, self.scale, self.observer = parts, scale, observer
+        self.notes = notes
+        """The notes of all keys."""
+        self.transforms = [part for part in parts if part.uses("transform")]
+        self.distance_biases = [part for part in parts if part.uses("bias")]
+        self.pair_biases = [part for part in parts if part.uses("pair_bias")]
+        self.needs_scores = observer is not None or any(part.uses("rescore") for part in parts)
+        """The scores must be written out, so no fused kernel will do."""
+
+    def transform(self, q: Tensor, k: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
+        """Apply every `transform` hook to a tile's queries and keys."""
+        dtype = q.dtype
+        for part in self.transforms:
+            q, k = part.transform(q, k, tile)
+        return q.to(dtype), k.to(dtype)
+
+    def id_span(self, dtype: torch.dtype) -> int | None:
+        """How far the IDs of a tile's queries may lie from its first. None if no `transform` sets a limit."""
+        return min((span for part in self.transforms if (span := part.id_span(dtype)) is not None), default=None)
+
+
+def take_notes(parts: list[Encoding], hidden: Tensor | None, batch: int, tokens: Tokens, last: Tokens | None) -> Notes:
+    """Call every `note` hook on the layer's input. `last` is the newest token of the layer's cache."""
+    notes = {}
+    for part in parts:
+        if not part.uses("note"):
+            continue
+        wanted = (batch, len(tokens), part.shape.width)
+        if hidden is None or hidden.shape != wanted:
+            raise InputError(f"{type(part).__name__} reads the layer's input: pass hidden, of shape {wanted}")
+        if last is not None and part not in last.notes:
+            raise InputError("this cache was filled under another encoding. Use a new Cache for each layer.")
+        clean = hidden if tokens.real is None else hidden.where(tokens.real[..., None], 0)
+        notes[part] = part.note(clean, tokens.real, None if last is None else last.notes[part])
+    return notes
+
+
+def with_notes(tile: Tile, of_queries: Notes, of_keys: Notes) -> Tile:
+    """A plan's tile as one layer's hooks see it. The plan's own tiles hold no notes, since layers share them."""
+    if not of_keys:
+        return tile
+    return replace(tile, queries=replace(tile.queries, notes=of_queries), keys=replace(tile.keys, notes=of_keys))
+
+
+def bias_at(part: Encoding, distance: Tensor, q: Tensor) -> Tensor:
+    """Call a `bias` hook on n distances, and return (heads or 1, n) in the format of the scores."""
+    table = part.bias(distance)
+    if table.shape not in {(len(distance),), (1, len(distance)), (part.shape.heads, len(distance))}:
+        raise InputError(
+            f"{type(part).__name__}.bias must return (heads, n) = ({part.shape.heads}, {len(distance)}) "
+            f"or (n,), not {tuple(table.shape)}"
+        )
+    return like(table.reshape(-1, len(distance)), q)

@@ -13,7 +13,7 @@ import numpy as np
 from common import in_new_process, print_machine, print_table, resident_megabytes
 
 from lengthgen.runs.stored import StoredMethod, restore_predictor
-from lengthgen.store.folders import RunFolder
+from lengthgen.store.run_folder import RunFolder
 
 sys.set_int_max_str_digits(0)
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from lengthgen.cli.terminal import show_table
-from lengthgen.report import style
+from lengthgen.report.kit import style
 from lengthgen.report.prediction import prediction
 from lengthgen.report.results import read_study_result
 from lengthgen.store.folders import StudyFolder

@@ -6,7 +6,7 @@ Usage: python scripts/seeds.py STUDY_FOLDER METRIC
 import sys
 
 from lengthgen.report.results import read_study_result
-from lengthgen.report.tables import lengths_of
+from lengthgen.report.score_tables import lengths_of
 from lengthgen.store.folders import StudyFolder
 
 FORMATS = {"perplexity": "{:.3g}", "perplexity_chunked": "{:.3g}", "receptive_field": "{:.0f}", "resolution": "{:.2g}"}

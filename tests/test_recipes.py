@@ -27,9 +27,9 @@ def test_a_recipe_builds_and_takes_a_step(name, tmp_path, corpora, monkeypatch):
     folder.corpora = corpora
     plan = StudyPlan(read_study(name), folder, None, Hardware("cpu"))
     for method in {run.methods[0].name: run.methods[0] for run in plan.runs.values()}.values():
-        record, task = plan.entries[method.name]["setup"], plan.tasks[method.name]
+        record, task = plan.records[method.name]["setup"], plan.tasks[method.name]
         # The plan has built each model whole, without storage. To step, a very large one keeps a single layer.
-        if plan.entries[method.name]["parameters"] > MOST_PARAMETERS:
+        if plan.records[method.name]["parameters"] > MOST_PARAMETERS:
             record = record | {"model": record["model"] | {"layers": 1}}
         setup = TrainingSpec.restore(record | {"train": record["train"] | {"batch_size": 1}}, tmp_path, {})
         trainer = Trainer(setup.build(task.vocabulary), task, setup.ids.build(), setup.train, 0, 0)

@@ -12,9 +12,10 @@ from lengthgen.execution.listener import StudyListener
 from lengthgen.execution.local import LocalLauncher
 from lengthgen.execution.slurm import SlurmLauncher
 from lengthgen.execution.torchrun import TorchrunLauncher
+from lengthgen.report.kit.sheets import RESULT_COLUMNS
 from lengthgen.report.publish import publish_study
 from lengthgen.report.results import StudyResult, read_study_result
-from lengthgen.report.sheets import COLUMNS, result_rows
+from lengthgen.report.sheets import result_rows
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study.estimate import TimeEstimate, estimate
 from lengthgen.study.file import Overrides, StudyFile, read_study
@@ -63,7 +64,7 @@ def run(
     file, folder = read_study(study, overrides), StudyFolder(Path(out).expanduser())
     launcher = choose_launcher(file, jobs=jobs, device=device, slurm=slurm, wait=wait)
     outcome = run_study(file, folder, [methods] if isinstance(methods, str) else methods, launcher, StudyListener())
-    rows = [dict(zip(COLUMNS, row, strict=True)) for row in result_rows(outcome.result)]
+    rows = [dict(zip(RESULT_COLUMNS, row, strict=True)) for row in result_rows(outcome.result)]
     reach = {method.name: method.generalizable_length for method in outcome.result.methods}
     return Results(folder.path, folder.report, rows, reach, outcome.failures, outcome.queued)
 

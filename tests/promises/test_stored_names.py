@@ -45,7 +45,7 @@ def score_files(folder):
     (folder / "study.toml").write_text(STUDY, "utf-8")
     out = StudyFolder(folder / "out")
     plan, found = StudyPlan(read_study(folder / "study.toml"), out, None, Hardware("cpu")), {}
-    for name, entry in plan.entries.items():
+    for name, entry in plan.records.items():
         files = [out.run(seeds["run"])._scores_file(entry["settings"]) for seeds in entry["runs"]]
         found[name] = [file.relative_to(out.path).as_posix() for file in files]
     return found | {"the corpus": [path.name for path in (folder / "out/corpus").iterdir() if path.is_dir()]}

@@ -41,8 +41,6 @@ class Pattern:
     """How many of the first tokens every query sees."""
     needs_consecutive_ids: bool = False
     """A study may not pair it with IDs that skip or repeat."""
-    id_range: tuple[int, int] | None = None
-    """If visibility depends on IDs alone: how far below and above its own a query sees."""
     full: ClassVar[bool] = False
     """Nothing but causality hides a key."""
 

@@ -72,7 +72,7 @@ def list_kinds(what: str | None = None, /) -> None:
         what: A family such as encodings or recipes, a kind such as rope, or a section such as train.
     """
     from lengthgen.cli.terminal import show_table
-    from lengthgen.report.tables import Table
+    from lengthgen.report.kit.tables import Table
 
     known = {} if what == "recipes" else families()
     kinds = {kind: entry for family in known.values() for kind, entry in family.items()}
@@ -192,7 +192,7 @@ def check(encoding: str, /, *options: str, device: str = "cpu") -> int:
     from lengthgen.cli.terminal import show_table
     from lengthgen.devices import find_devices, seeded
     from lengthgen.encodings import ENCODINGS
-    from lengthgen.report.tables import Table
+    from lengthgen.report.kit.tables import Table
     from lengthgen.verify.contract import CHECKED_PATTERNS, CHECKS, SHAPE, run_contract
 
     choice = ENCODINGS.choose(_with_options(encoding, options))
@@ -222,7 +222,7 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
     from lengthgen.devices import seeded
     from lengthgen.encodings import encoding
     from lengthgen.options import read_override
-    from lengthgen.report.tables import Table
+    from lengthgen.report.kit.tables import Table
     from lengthgen.theory.curves import score_curve
 
     distances, found, rows = read_eval(length)["lengths"][-1], {}, []
@@ -236,12 +236,12 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
     header = ["encoding", "resolution", "first head", "last head", "fit of the last head"]
     show_table(Table(f"Over {distances:,} distances t", "", header, rows))
     if out is not None:
-        from lengthgen.report import style
         from lengthgen.report.diagnosis_figures import score_curves
-        from lengthgen.report.page import save_picture
+        from lengthgen.report.kit import style
+        from lengthgen.report.kit.page import save_figure
 
         with style.drawing():
-            save_picture(rendered := score_curves(found), out)
+            save_figure(rendered := score_curves(found), out)
         print(f"Figure: {out / rendered.name}.svg")
 
 
@@ -252,7 +252,7 @@ def nope_bound(*digits: int) -> None:
         digits: From 2 to 5. By default all.
     """
     from lengthgen.cli.terminal import show_table
-    from lengthgen.report.tables import Table
+    from lengthgen.report.kit.tables import Table
     from lengthgen.theory import nope_bound as theory
 
     bounds = {count: theory.nope_bound(count) for count in digits or range(2, 6)}

@@ -76,9 +76,9 @@ def probe(
 def show_probe(folder: "ProbeFolder") -> None:
     from lengthgen.cli.terminal import show_table
     from lengthgen.probe import tables, verdict
-    from lengthgen.probe.page import publish
+    from lengthgen.probe.page import publish_probe
 
-    probe = publish(folder)
+    probe = publish_probe(folder)
     print(*(f"{heading}: {text}" for heading, text in verdict.sentences(probe)), sep="\n", end="\n\n")
     if usage := verdict.usage(probe):
         print(usage, end="\n\n")

@@ -9,7 +9,7 @@ from rich.progress import TaskID
 
 from lengthgen.cli.terminal import LINE_SECONDS, ProgressBars, duration
 from lengthgen.execution.listener import StudyListener
-from lengthgen.store.records import RunStatus
+from lengthgen.store.run_records import RunStatus
 
 
 def describe(status: RunStatus, steps: int) -> str:

@@ -3,16 +3,18 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 from lengthgen.errors import InputError, shorten
+from lengthgen.metrics import METRICS
 
 if TYPE_CHECKING:
     from lengthgen.runs.measuring import RunMeasurer
-    from lengthgen.store.folders import RunFolder
+    from lengthgen.store.run_folder import RunFolder
 
 _MOST_INPUT = 1 << 27
 
@@ -38,7 +40,7 @@ def evaluate(
         trust_code: Allow importing the user's classes that the run names.
     """
     from lengthgen.cli.terminal import show_table
-    from lengthgen.report.tables import Table, number
+    from lengthgen.report.kit.tables import Table, number
     from lengthgen.tasks import Size
 
     changes = read_eval(lengths=lengths, examples=examples)
@@ -47,13 +49,11 @@ def evaluate(
             sizes = [Size(length) for length in measurer.evaluator.lengths]
             measurer.score(sizes)
             cells = [measurer.scores.cells[size] for size in sizes]
-            metrics = list(
-                {name: None for cell in cells for name in cell.metrics if name not in ("receptive_field", "resolution")}
-            )
+            metrics = [name for name in METRICS if any(name in cell.metrics for cell in cells)]
             rows = [
                 [
                     f"{cell.length:,}",
-                    *(number(cell.metrics.get(name), "match" in name) for name in metrics),
+                    *(number(cell.metrics.get(name), METRICS[name].bounded) for name in metrics),
                     f"out of range: {cell.out_of_range}" if cell.out_of_range else f"{cell.examples[metrics[0]]:,}",
                 ]
                 for cell in cells
@@ -81,7 +81,7 @@ def solve(
         trust_code: Allow importing the user's classes that the run names.
     """
     from lengthgen.cli.terminal import say
-    from lengthgen.store.folders import RunFolder
+    from lengthgen.store.run_folder import RunFolder
     from lengthgen.textfiles import decode
 
     folder = RunFolder.open(run)
@@ -118,18 +118,17 @@ def certify(run: Path, /, *, method: str | None = None, trust_code: bool = False
     """
     with _measuring(run, method, "cpu", trust_code, {}) as (measurer,):
         found = measurer.certify()
-    margins = (
-        f"The smallest logit margin is {found['smallest_margin']:.3g}; {found['required_margin']:.3g} is required."
-    )
-    if found["certified"]:
-        print(f"Certified. {found['claim']}\nAll {found['contexts']:,} contexts were checked. {margins}\nAssumptions:")
-        print(*(f"- {text}" for text in found["assumptions"]), sep="\n")
+    margins = f"The smallest logit margin is {found.smallest_margin:.3g}; {found.required_margin:.3g} is required."
+    if found.certified:
+        print(f"Certified. {found.claim}\nAll {found.contexts:,} contexts were checked. {margins}\nAssumptions:")
+        print(*(f"- {text}" for text in found.assumptions), sep="\n")
         print(f"Certificate: {measurer.certificate_file}")
         return 0
-    example = found["counterexample"]
-    print(f"Not certified: {found['failing_contexts']:,} of {found['contexts']:,} contexts fail. {margins}")
-    print(*(f"{name + ':':9} {example[name]}" for name in ("problem", "expected", "decoded")), sep="\n")
-    if example["expected"] == example["decoded"]:
+    example = found.counterexample
+    assert example is not None
+    print(f"Not certified: {found.failing_contexts:,} of {found.contexts:,} contexts fail. {margins}")
+    print(*(f"{name + ':':9} {text}" for name, text in vars(example).items()), sep="\n")
+    if example.expected == example.decoded:
         print("That is right, but by too little to rule out rounding. Train for longer.")
     return 1
 
@@ -157,13 +156,13 @@ def diagnose(
         trust_code: Allow importing the user's classes that the run names.
     """
     from lengthgen.cli.terminal import say, show_table
-    from lengthgen.report import diagnosis_tables, tables
+    from lengthgen.report import diagnosis_tables
     from lengthgen.report.page import write_page
     from lengthgen.report.results import read_run_result
     from lengthgen.runs.measuring import diagnosed_sizes
     from lengthgen.tasks import Size
 
-    entries = {}
+    records = {}
     count = read_eval(examples=examples).get("examples")
     with _measuring(run, method, device, trust_code, read_eval(lengths=lengths), every_method=True) as measurers:
         for measurer in measurers:
@@ -177,22 +176,11 @@ def diagnose(
             for size in sizes:
                 if reason := measurer.scores.cells[size].out_of_range:
                     say(f"{stored.method.name} at {size}: {reason}")
-            entries[stored.method.name] = stored.entry | {
-                "settings": measurer.scores.settings,
-                "sizes": sizes,
-            }
+            records[stored.method.name] = replace(stored.record, settings=measurer.scores.settings, sizes=list(sizes))
         folder = measurers[0].stored.run
-        result = read_run_result(folder, entries)
+        result = read_run_result(folder, records)
         write_page(result, folder.path / "diagnosis.html", folder.path / "figures")
-    table = diagnosis_tables.diagnoses(result.methods)
-    show_table(
-        tables.Table(
-            table.title,
-            table.note,
-            [table.header[0], *table.header[2:-1]],
-            [[row[0], *row[2:-1]] for row in table.rows],
-        )
-    )
+    show_table(diagnosis_tables.diagnoses(result.methods, one_run=True))
     show_table(diagnosis_tables.readings(result.methods))
     print(f"Figures: {folder.path / 'diagnosis.html'}")
 
@@ -236,10 +224,10 @@ def _measuring(
     from lengthgen.devices import find_devices
     from lengthgen.runs.measuring import RunMeasurer
     from lengthgen.runs.stored import StoredMethod
-    from lengthgen.store.folders import RunFolder
+    from lengthgen.store.run_folder import RunFolder
 
     folder = RunFolder.open(run)
-    names = list(folder.config()["methods"]) if method is None and every_method else [method]
+    names = list(folder.config().methods) if method is None and every_method else [method]
     measurers = []
     for name in names:
         stored = StoredMethod(folder, name, trust_code)
@@ -247,7 +235,7 @@ def _measuring(
         measurers.append(RunMeasurer(stored, evaluator, find_devices(device)[0], say))
     with folder.locked():
         yield measurers
-    _refresh(folder, [measurer.scores.settings == measurer.stored.entry["settings"] for measurer in measurers])
+    _refresh(folder, [measurer.scores.settings == measurer.stored.record.settings for measurer in measurers])
 
 
 def _refresh(run: "RunFolder", comparable: list[bool]) -> None:

@@ -93,19 +93,15 @@ def status(folder: Path, /) -> None:
     from collections import Counter
 
     from lengthgen.cli.terminal import duration, show_table
-    from lengthgen.report.tables import NOTHING, Table
+    from lengthgen.report.kit.tables import NOTHING, Table
     from lengthgen.store.folders import ProbeFolder, StudyFolder
 
     if (probe := ProbeFolder(folder.expanduser())).manifest_file.is_file():
         stored = len(list(probe.path.glob("measurements/*.json")))
-        return print(f"A probe of {probe.manifest()['model']}, with {stored:,} measurements stored.")
+        return print(f"A probe of {probe.manifest().model}, with {stored:,} measurements stored.")
     study = StudyFolder.open(folder)
     manifest = study.manifest()
-    steps = {
-        seeds["run"]: entry["setup"]["train"]["steps"]
-        for entry in manifest["methods"].values()
-        for seeds in entry["runs"]
-    }
+    steps = {seeds.run: entry.steps for entry in manifest.methods.values() for seeds in entry.runs}
     states = {name: study.run(name).status() for name in steps}
     rows = []
     for name, now in states.items():
@@ -123,9 +119,7 @@ def status(folder: Path, /) -> None:
             ]
         )
     counts = ", ".join(f"{count} {state}" for state, count in Counter(now.state for now in states.values()).items())
-    show_table(
-        Table(manifest["name"], counts, ["run", "state", "step", "loss", "trained", "left", ""], rows, (0, 1, 6))
-    )
+    show_table(Table(manifest.name, counts, ["run", "state", "step", "loss", "trained", "left", ""], rows, (0, 1, 6)))
 
 
 def report(folder: Path, /) -> None:
@@ -147,19 +141,19 @@ def report(folder: Path, /) -> None:
 
 def show_result(result: "StudyResult") -> None:
     from lengthgen.cli.terminal import show_table
-    from lengthgen.report import diagnosis_tables, tables
+    from lengthgen.report import diagnosis_tables, score_tables
 
     for group in result.groups():
         for metric in (group[0].metric, "exact_match_hard"):
             if any(method.has(metric) for method in group):
-                show_table(tables.scores(group, metric))
-        show_table(tables.verdicts(group))
+                show_table(score_tables.scores(group, metric))
+        show_table(score_tables.verdicts(group))
         show_table(diagnosis_tables.readings(group))
 
 
 def _show_estimate(estimate: "DryRun") -> None:
     from lengthgen.cli.terminal import duration, say, show_table
-    from lengthgen.report.tables import Table
+    from lengthgen.report.kit.tables import Table
 
     for notice in estimate.notices:
         say(notice)

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table as Grid
 from rich.text import Text
 
-from lengthgen.report.tables import Table
+from lengthgen.report.kit.tables import Table
 
 LINE_SECONDS = 15
 """Between lines of progress, where there is no terminal."""

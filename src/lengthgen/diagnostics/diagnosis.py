@@ -9,6 +9,7 @@ from lengthgen.diagnostics.receptive_field import gradient_shares, theoretical_f
 from lengthgen.diagnostics.resolution import AttentionStatistics, resolution
 from lengthgen.evaluation.evaluator import BATCH_TOKENS
 from lengthgen.evaluation.predictor import DecoderPredictor, InspectablePredictor
+from lengthgen.store.run_records import AttentionMaps, HeadWeights
 from lengthgen.tasks import DataSource, Sequences
 
 _CURVE_POINTS = 120
@@ -65,7 +66,7 @@ class Diagnosis:
         return text
 
     def dump(self, train_tokens: int) -> dict[str, Any]:
-        """For storage: the curves at some points, evenly spread on a log scale."""
+        """Return the fields of a `DiagnosisRecord`, with each curve sampled evenly on a log scale."""
         tokens = len(self.cumulative_gradient)
         steps = np.unique(np.geomspace(1, tokens, _CURVE_POINTS).round().astype(int)) - 1
         return {
@@ -109,7 +110,7 @@ def diagnose(
     )
 
 
-def attention_maps(model: DecoderPredictor, task: DataSource, example: Sequences) -> dict[str, Any] | None:
+def attention_maps(model: DecoderPredictor, task: DataSource, example: Sequences) -> AttentionMaps | None:
     """The first heads' weights on one example, with its tokens and IDs. None if it is too long to label."""
     tokens = example.tokens.shape[1] - 1
     if tokens > _MAP_TOKENS:
@@ -117,12 +118,9 @@ def attention_maps(model: DecoderPredictor, task: DataSource, example: Sequences
     by_layer = [AttentionStatistics(tokens, keep_map=True) for _ in range(model.layers)]
     model.observe_attention(example, np.random.default_rng(0), by_layer)
     heads = [
-        {"layer": layer + 1, "head": head + 1, "weights": weights.astype(float).round(3).tolist()}
+        HeadWeights(layer + 1, head + 1, weights.astype(float).round(3).tolist())
         for layer, statistics in enumerate(by_layer)
         for head, weights in enumerate(statistics.weights())
     ]
-    return {
-        "tokens": task.spell(example.tokens[0, :-1]),
-        "ids": model.batch(example, np.random.default_rng(0)).ids[0].tolist(),
-        "heads": heads[:_MAP_HEADS],
-    }
+    ids = model.batch(example, np.random.default_rng(0)).ids[0].tolist()
+    return AttentionMaps(task.spell(example.tokens[0, :-1]), ids, heads[:_MAP_HEADS])

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.evaluation.config import EvalConfig
 from lengthgen.evaluation.predictor import Predictor
-from lengthgen.store.records import LengthScores
+from lengthgen.store.run_records import LengthScores
 from lengthgen.tasks import Sequences, Size
 
 BATCH_TOKENS = 1 << 13

@@ -9,7 +9,7 @@ from lengthgen.errors import shorten
 from lengthgen.evaluation.decoding import decode, read_answer
 from lengthgen.evaluation.evaluator import BATCH_TOKENS, Evaluator
 from lengthgen.evaluation.predictor import DecoderPredictor, Predictor
-from lengthgen.store.records import LengthScores, Mistake
+from lengthgen.store.run_records import LengthScores, Mistake
 from lengthgen.streams import Stream
 from lengthgen.tasks import Sequences, Size, Task
 

@@ -11,7 +11,7 @@ from lengthgen.errors import InputError
 from lengthgen.evaluation.config import EvalConfig
 from lengthgen.evaluation.evaluator import BATCH_TOKENS, Evaluator
 from lengthgen.evaluation.predictor import Predictor
-from lengthgen.store.records import LengthScores, PositionBin
+from lengthgen.store.run_records import LengthScores, PositionBin
 from lengthgen.streams import Stream
 from lengthgen.tasks import Sequences, Size, Text
 

@@ -1,6 +1,6 @@
 """The small interface through which evaluation sees a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -70,7 +70,8 @@ class DecoderPredictor:
             ids, scored = batch.ids[:, part], batch.scored[:, part]
             features = self.decoder.features(self.decoder.embed(batch.tokens[:, part], ids), ids, real, scored, caches)
             if len(features):
-                losses, guesses = self._project(features, batch.following[:, part][scored])
+                head, truth = self.decoder.head, batch.following[:, part][scored]
+                losses, guesses = score_in_chunks(head, features, truth, head.out_features)
                 loss[:, part][scored.cpu()], guess[:, part][scored.cpu()] = losses, guesses
         return Prediction(loss.numpy(), guess.numpy())
 
@@ -88,15 +89,20 @@ class DecoderPredictor:
         batch = self.batch(sequences, rng)
         self.decoder.features(self.decoder.embed(batch.tokens, batch.ids), batch.ids, batch.real, observers=observers)
 
-    def _project(self, features: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-        """A few tokens at a time: all logits at once would dwarf the model under a large vocabulary."""
-        step = max(_LOGITS // self.decoder.head.out_features, 1)
-        losses, guesses = [], []
-        for some, wanted in zip(features.split(step), truth.split(step), strict=True):
-            logits = self.decoder.head(some).float()
-            losses.append(cross_entropy(logits, wanted, reduction="none").cpu())
-            guesses.append(logits.argmax(-1).cpu())
-        return torch.cat(losses), torch.cat(guesses)
+
+def score_in_chunks(
+    project: Callable[[Tensor], Tensor], features: Tensor, truth: Tensor, vocabulary: int
+) -> tuple[Tensor, Tensor]:
+    """Return the loss and the best guess, on the CPU, for each row of the features that `project` turns into logits.
+
+    It takes a few rows at a time, since all logits at once would dwarf the model under a large vocabulary.
+    """
+    step, losses, guesses = max(_LOGITS // vocabulary, 1), [], []
+    for some, wanted in zip(features.split(step), truth.split(step), strict=True):
+        logits = project(some).float()
+        losses.append(cross_entropy(logits, wanted, reduction="none").cpu())
+        guesses.append(logits.argmax(-1).cpu())
+    return torch.cat(losses), torch.cat(guesses)
 
 
 def gradient_norms(logits: Tensor, truth: Tensor, inputs: Tensor) -> Tensor:

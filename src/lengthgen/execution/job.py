@@ -13,8 +13,8 @@ from lengthgen.execution.listener import StudyListener
 from lengthgen.runs.measuring import measure_run
 from lengthgen.runs.stored import StoredMethod
 from lengthgen.runs.training import train_run
-from lengthgen.store.folders import RunFolder
-from lengthgen.store.records import RunState, RunStatus
+from lengthgen.store.run_folder import RunFolder
+from lengthgen.store.run_records import RunState, RunStatus
 from lengthgen.training.checkpoints import TrainingHistory
 from lengthgen.training.distributed import DistributedGroup
 from lengthgen.training.loop import RunDiverged, RunStopped
@@ -69,7 +69,7 @@ class RunJob:
     def _work(self) -> None:
         # The launcher has read the study file that names this code, which is consent enough.
         stored = [StoredMethod(self.run, name, trust_code=True) for name in self.methods]
-        torch.set_num_threads(stored[0].config["threads"])
+        torch.set_num_threads(stored[0].config.threads)
         if not self.group.broadcast(self.run.weights.exists()):
             train_run(stored[0], self.device, self.group, notice=self._notice, show=self._show, stop=self.stop)
         for method in stored if self.group.is_main else []:
@@ -85,7 +85,7 @@ class RunJob:
         self._record()
 
     def _show(self, history: TrainingHistory) -> None:
-        loss = history.log[-1]["loss"] if history.log else None
+        loss = history.log[-1].loss if history.log else None
         self.status = RunStatus("training", history.step, loss, history.seconds)
         self._record()
 

@@ -4,7 +4,7 @@ from lengthgen.devices import Hardware
 from lengthgen.errors import InputError
 from lengthgen.execution.listener import StudyListener
 from lengthgen.store.folders import StudyFolder
-from lengthgen.store.records import RunStatus
+from lengthgen.store.run_records import RunStatus
 from lengthgen.study.plan import StudyPlan
 
 Outcomes = dict[str, RunStatus]

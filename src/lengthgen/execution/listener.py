@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lengthgen.store.records import RunStatus
+from lengthgen.store.run_records import RunStatus
 
 
 class StudyListener:

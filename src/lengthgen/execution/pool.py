@@ -18,7 +18,7 @@ from lengthgen.execution.listener import StudyListener
 from lengthgen.execution.worker import GRACE_SECONDS, STOP_SIGNALS
 from lengthgen.runs.request import RunRequest
 from lengthgen.store.folders import StudyFolder
-from lengthgen.store.records import RunStatus
+from lengthgen.store.run_records import RunStatus
 
 _POLL_SECONDS = 0.5
 _TUNING = {

@@ -18,7 +18,7 @@ from lengthgen.execution.slurm_task import SlurmTask
 from lengthgen.runs.request import RunRequest
 from lengthgen.store import queue
 from lengthgen.store.folders import StudyFolder
-from lengthgen.store.records import RunStatus
+from lengthgen.store.run_records import RunStatus
 from lengthgen.study.plan import StudyPlan
 from lengthgen.study.slurm_config import SlurmConfig
 

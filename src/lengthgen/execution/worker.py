@@ -63,7 +63,7 @@ def _serve(requests: Iterator[dict[str, Any]], reply: Callable[..., None], stop:
     from lengthgen.devices import without_denormals
     from lengthgen.execution.job import RunJob
     from lengthgen.execution.listener import StudyListener
-    from lengthgen.store.folders import RunFolder
+    from lengthgen.store.run_folder import RunFolder
     from lengthgen.training.distributed import DistributedGroup
 
     class Relay(StudyListener):

@@ -26,7 +26,6 @@ class IdWindowPattern(Pattern):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.sinks = config.sinks
-        self.id_range = (config.behind, config.ahead)
 
     def allows(self, tile: Tile) -> Tensor:
         offsets = tile.offsets

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from lengthgen.attention import Observer
 from lengthgen.errors import OutOfRangeError, describe
-from lengthgen.evaluation.predictor import Prediction, gradient_norms
+from lengthgen.evaluation.predictor import Prediction, gradient_norms, score_in_chunks
 from lengthgen.pretrained.bridge import AttentionOverride, connect
 from lengthgen.pretrained.extension import apply
 from lengthgen.pretrained.methods import ExtensionMethod
@@ -19,8 +18,6 @@ from lengthgen.pretrained.model_info import own_window, table_rows
 from lengthgen.pretrained.remaps import SlidingLayerPattern
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.tasks import Sequences
-
-_LOGITS = 1 << 25
 
 
 class HFPredictor:
@@ -40,15 +37,12 @@ class HFPredictor:
     @torch.no_grad()
     def predict(self, sequences: Sequences, rng: np.random.Generator) -> Prediction:
         loss, guess = np.zeros(sequences.tokens[:, 1:].shape), np.zeros_like(sequences.tokens[:, 1:])
-        step = max(_LOGITS // len(self.model.get_input_embeddings().weight), 1)
+        vocabulary = len(self.model.get_input_embeddings().weight)
         for row, tokens in enumerate(self._rows(sequences)):
-            features = self._features(input_ids=tokens[None, :-1])
-            scored = torch.from_numpy(sequences.target[row, 1:].nonzero()[0])
-            for places in scored.split(step):
-                logits = self._project(features[:, places])
-                truth = tokens[places + 1]
-                loss[row, places.numpy()] = cross_entropy(logits, truth, reduction="none").cpu().numpy()
-                guess[row, places.numpy()] = logits.argmax(-1).cpu().numpy()
+            scored = sequences.target[row, 1:].nonzero()[0]
+            features = self._features(input_ids=tokens[None, :-1])[scored]
+            losses, guesses = score_in_chunks(self._project, features, tokens[scored + 1], vocabulary)
+            loss[row, scored], guess[row, scored] = losses.numpy(), guesses.numpy()
         return Prediction(loss, guess)
 
     @torch.enable_grad()
@@ -56,7 +50,7 @@ class HFPredictor:
         norms = torch.zeros(sequences.tokens[:, 1:].shape, dtype=torch.float64)
         for row, tokens in enumerate(self._rows(sequences)):
             x = self.model.get_input_embeddings()(tokens[None, :-1]).detach().requires_grad_()
-            logits = self._project(self._features(inputs_embeds=x)[:, -1:])
+            logits = self._project(self._features(inputs_embeds=x)[-1:])
             norms[row, : x.shape[1]] = gradient_norms(logits, tokens[-1:], x)[0]
         return norms
 
@@ -71,7 +65,7 @@ class HFPredictor:
             yield torch.from_numpy(tokens[real]).to(self.device)
 
     def _features(self, observers: Sequence[Observer] | None = None, **inputs: Tensor) -> Tensor:
-        """What the output layer is given. All logits at once would dwarf the model."""
+        """Run the model on one row, and return the (tokens, width) features that its output layer would be given."""
         count, caught = next(iter(inputs.values())).shape[1], []
         if (rows := table_rows(self.model)) is not None and count > rows and self.method.kept() is None:
             raise OutOfRangeError(f"its learned table has {rows:,} positions")
@@ -95,7 +89,7 @@ class HFPredictor:
                 raise OutOfRangeError(f"the model fails on it ({describe(error)[:200]})") from error
             finally:
                 self._forget(undo)
-        return caught[0]
+        return caught[0][0]
 
     def _forget(self, undo: ExitStack) -> None:
         """transformers' `dynamic` RoPE remembers its longest input until it sees a short one."""
@@ -104,6 +98,6 @@ class HFPredictor:
             self.model(input_ids=self.check.tokens[:, :1], use_cache=False)
 
     def _project(self, features: Tensor) -> Tensor:
-        """Through a pass on one token, which keeps whatever the model does to its logits after the output layer."""
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: features):
+        """Turn features into logits by a pass on one token, which keeps what the model does after its output layer."""
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: features[None]):
             return self.model(input_ids=self.check.tokens[:, :1], use_cache=False).logits[0].float()

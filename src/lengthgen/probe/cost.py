@@ -6,23 +6,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Event, Thread
-from typing import Any
 
 import torch
+
+from lengthgen.store.probe_records import Cost
 
 _STATM = Path("/proc/self/statm")
 _SAMPLE_SECONDS = 0.02
 
 
 @contextmanager
-def measure_cost(device: torch.device) -> Iterator[dict[str, Any]]:
-    """Fills in `seconds` and `memory`: bytes on the GPU, or of the whole process; None where the system hides it."""
-    cost: dict[str, Any] = {"memory": None}
+def measure_cost(device: torch.device) -> Iterator[Cost]:
+    """Measure the time and the peak of memory of a block, and fill them into the `Cost` that it is given."""
+    cost = Cost(None, 0.0)
     done = Event()
 
     def sample() -> None:
         while device.type == "cpu" and _STATM.exists():
-            cost["memory"] = max(cost["memory"] or 0, int(_STATM.read_text().split()[1]) * mmap.PAGESIZE)
+            cost.memory = max(cost.memory or 0, int(_STATM.read_text().split()[1]) * mmap.PAGESIZE)
             if done.wait(_SAMPLE_SECONDS):
                 return
 
@@ -33,8 +34,8 @@ def measure_cost(device: torch.device) -> Iterator[dict[str, Any]]:
     try:
         yield cost
     finally:
-        cost["seconds"] = time.perf_counter() - started
+        cost.seconds = time.perf_counter() - started
         done.set()
         sampler.join()
     if device.type == "cuda":
-        cost["memory"] = torch.cuda.max_memory_allocated(device)
+        cost.memory = torch.cuda.max_memory_allocated(device)

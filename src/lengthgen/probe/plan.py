@@ -19,6 +19,7 @@ from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe.passages import PassageSelection, select
 from lengthgen.probe.scorer import PassageScorer
 from lengthgen.spec import Length, Lengths, Spec
+from lengthgen.store.probe_records import ExtensionRecord, ProbeIdentity, ProbeManifest
 from lengthgen.tasks.text.documents import list_skipped, locate
 from lengthgen.tasks.text.tokenizers import HFTokenizer
 from lengthgen.version import __version__
@@ -86,7 +87,7 @@ class ProbePlan:
         ):
             raise InputError(f"the tokenizer of {options.model} gives tokens that the model does not have")
         self._describe_text(selection)
-        self.identity = {"weights": _fingerprint(self.model), "dtype": self.dtype, "corpus": selection.corpus}
+        self.identity = ProbeIdentity(_fingerprint(self.model), self.dtype, selection.corpus)
         self.device = device
         self._check_memory()
 
@@ -164,35 +165,35 @@ class ProbePlan:
         asked = self.options.methods or (self.methods if self.lengths[-1] > self.trained else ())
         return [name for name in self.methods if name in asked or name == "stock"]
 
-    def dump(self) -> dict[str, Any]:
-        versions = {"lengthgen": __version__} | {name: version(name) for name in ("torch", "transformers")}
-        return {
-            "model": self.options.model,
-            "architecture": type(self.model).__name__,
-            "identity": self.identity,
-            "text": self.options.text,
-            "claimed": self.claimed,
-            "trained": self.trained,
-            "lengths": self.lengths,
-            "reference": self.reference,
-            "targets": self.scorer.targets,
-            "methods": {name: self._describe(name) for name in self.methods},
-            "notes": self.notes,
-            "versions": versions,
-            "device": f"{name_of(torch.device(self.device))}, {torch.get_num_threads()} CPU threads",
-        }
+    def manifest(self) -> ProbeManifest:
+        """The record of a probe that has no results yet."""
+        return ProbeManifest(
+            model=self.options.model,
+            architecture=type(self.model).__name__,
+            identity=self.identity,
+            text=self.options.text,
+            claimed=self.claimed,
+            trained=self.trained,
+            lengths=self.lengths,
+            reference=self.reference,
+            targets=self.scorer.targets,
+            methods={name: self._record(name) for name in self.methods},
+            notes=self.notes,
+            versions={"lengthgen": __version__} | {name: version(name) for name in ("torch", "transformers")},
+            device=f"{name_of(torch.device(self.device))}, {torch.get_num_threads()} CPU threads",
+        )
 
-    def _describe(self, name: str) -> dict[str, Any]:
+    def _record(self, name: str) -> ExtensionRecord:
         method = self.methods[name]
         entry = None if method.scaling() is None else self.check.rotary.entry(method)
         # transformers' dynamic scaling starts at the length in the config, whatever it is told.
         usable = self.trained == self.claimed or method.for_input(1) is method
-        return {
-            "settings": method.config.model_dump(),
-            "sees_all": method.sees_all,
-            "follows_length": method.for_input(1) is not method,
-            "rope_parameters": entry if usable else None,
-        }
+        return ExtensionRecord(
+            settings=method.config.model_dump(),
+            sees_all=method.sees_all,
+            follows_length=method.for_input(1) is not method,
+            rope_parameters=entry if usable else None,
+        )
 
 
 def _leading(tokenizer: Any) -> list[int]:

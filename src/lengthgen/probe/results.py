@@ -1,14 +1,17 @@
 """A finished probe's stored results, and the comparisons that the report makes."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from lengthgen.errors import InputError
 from lengthgen.stats import Interval, mean_interval
 from lengthgen.store.folders import ProbeFolder
+from lengthgen.store.probe_records import Cost, LossValues, Measurement, OutOfRange, Placement, RetrievalValues
+from lengthgen.store.records import load_record
+from lengthgen.store.run_records import DiagnosisRecord, PositionBin
 
 
 class RetrievalAnswer(NamedTuple):
@@ -25,34 +28,47 @@ class RetrievalAnswer(NamedTuple):
         return self.with_needle - self.without_needle
 
 
+T = TypeVar("T")
+
+
 class ProbeResult:
+    """Reads a finished probe, and looks its measurements up by measure, method and length."""
+
     def __init__(self, folder: ProbeFolder) -> None:
         self.record = record = folder.manifest()
-        if "results" not in record:
+        if record.results is None:
             raise InputError(f"the probe in {folder.path} has not finished. Run its command again to go on.")
-        self.methods: list[str] = record["shown"]
-        self.lengths: list[int] = record["lengths"]
-        self.trained: int = record["trained"]
-        self.reference: int = record["reference"]
-        self.chosen: str | None = record["chosen"]
-        self._results: dict[tuple[str, str, int], list[dict[str, Any]]] = defaultdict(list)
+        self.methods, self.lengths, self.chosen = record.shown, record.lengths, record.chosen
+        self.trained, self.reference = record.trained, record.reference
+        self._found: dict[tuple[str, str, int], list[tuple[Placement, Measurement]]] = {}
         self.out_of_range: dict[tuple[str, int], str] = {}
-        for result in record["results"]:
-            if "out_of_range" in result:
-                self.out_of_range[result["method"], result["length"]] = result["out_of_range"]
+        file = folder.manifest_file
+        for table in record.results:
+            place, found = load_record(Placement, table, file), Measurement.load(table, file)
+            if isinstance(found.values, OutOfRange):
+                self.out_of_range[place.method, place.length] = found.values.out_of_range
             else:
-                self._results[result["measure"], result["method"], result["length"]].append(result)
+                self._found.setdefault((place.measure, place.method, place.length), []).append((place, found))
 
-    def results(self, measure: str, method: str, length: int) -> list[dict[str, Any]]:
-        return self._results.get((measure, method, length), [])
+    def values(self, kind: type[T], measure: str, method: str, length: int) -> list[T]:
+        """What a measure found on each of its inputs. `kind` is the class of that measure's values."""
+        found = self._found.get((measure, method, length), [])
+        return [each.values for _, each in found if isinstance(each.values, kind)]
+
+    def costs(self, measure: str, method: str, length: int) -> list[Cost]:
+        return [each.cost for _, each in self._found.get((measure, method, length), [])]
 
     def lengths_of(self, measure: str) -> list[int]:
-        return sorted({length for kind, _, length in self._results if kind == measure})
+        return sorted({length for kind, _, length in self._found if kind == measure})
+
+    def diagnoses(self, method: str) -> list[tuple[int, DiagnosisRecord]]:
+        """Each of a method's diagnoses with its length, the longest last."""
+        lengths = self.lengths_of("diagnosis")
+        return [(n, found) for n in lengths for found in self.values(DiagnosisRecord, "diagnosis", method, n)]
 
     def losses(self, method: str, length: int, measure: str = "loss") -> list[float]:
-        """One for each passage. NaN, as from an overflow in 16 bits, counts as infinite."""
-        found = [result["loss"] for result in self.results(measure, method, length)]
-        return [math.inf if math.isnan(loss) else loss for loss in found]
+        """The loss on each passage."""
+        return [found.comparable_loss for found in self.values(LossValues, measure, method, length)]
 
     def loss(self, method: str, length: int, measure: str = "loss") -> float | None:
         return fmean(found) if (found := self.losses(method, length, measure)) else None
@@ -72,19 +88,21 @@ class ProbeResult:
         return self.saving(("stock", self.reference), (method, self.reference))
 
     def answers(self, method: str, length: int) -> Iterator[RetrievalAnswer]:
-        pairs = zip(self.results("retrieval", method, length), self.results("control", method, length), strict=True)
-        for found, control in pairs:
-            columns = (found["depths"], found["right"], found["log_probability"], control["log_probability"])
-            yield from (
-                RetrievalAnswer(found["task"], found["trial"], *values) for values in zip(*columns, strict=True)
-            )
+        """Yield the answer to each retrieval question, beside that to its control."""
+        places = [place for place, _ in self._found.get(("retrieval", method, length), [])]
+        asked, controls = (self.values(RetrievalValues, name, method, length) for name in ("retrieval", "control"))
+        for place, found, control in zip(places, asked, controls, strict=True):
+            columns = (place.depths, found.right, found.log_probability, control.log_probability)
+            yield from (RetrievalAnswer(place.task, place.trial or 0, *row) for row in zip(*columns, strict=True))
 
-    def positions(self, method: str) -> tuple[int, list[dict[str, Any]]]:
+    def positions(self, method: str) -> tuple[int, list[PositionBin]]:
         """The length of the input that has a loss by position, and its bins, averaged over passages."""
         for length in reversed(self.lengths_of("loss")):
-            if curves := [found["positions"] for found in self.results("loss", method, length) if found["positions"]]:
+            if curves := [
+                found.positions for found in self.values(LossValues, "loss", method, length) if found.positions
+            ]:
                 return length, [
-                    same[0] | {"loss": fmean(p["loss"] for p in same), "tokens": sum(p["tokens"] for p in same)}
+                    replace(same[0], loss=fmean(part.loss for part in same), tokens=sum(part.tokens for part in same))
                     for same in zip(*curves, strict=True)
                 ]
         return 0, []

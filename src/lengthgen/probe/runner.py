@@ -1,8 +1,8 @@
 """Screens the methods, measures the best few in full, and stores each measurement as it comes."""
 
 import math
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
 import torch
 
@@ -10,8 +10,9 @@ from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.probe.cost import measure_cost
 from lengthgen.probe.plan import BASELINES, ProbePlan
 from lengthgen.probe.schedule import PlannedMeasurement, ProbeSchedule
-from lengthgen.store.files import read_json, write_json
 from lengthgen.store.folders import ProbeFolder
+from lengthgen.store.probe_records import LossValues, Measurement, OutOfRange
+from lengthgen.store.records import dump_record
 
 _FINALISTS = 3
 _TIMED_TOKENS = 1024
@@ -43,8 +44,8 @@ class ProbeRunner:
         """Check the folder and estimate the time. Nothing is written."""
         self.folder.refuse_if_foreign()
         if self.folder.manifest_file.exists():
-            stored = self.folder.manifest()["identity"]
-            if part := next((part for part in _PARTS if stored[part] != self.plan.identity[part]), None):
+            stored, wanted = vars(self.folder.manifest().identity), vars(self.plan.identity)
+            if part := next((part for part in _PARTS if stored[part] != wanted[part]), None):
                 raise InputError(f"{self.folder.path} holds a probe of {_PARTS[part]}. Choose another --out.")
         for note in self.plan.notes:
             self.listener.notice(note)
@@ -53,26 +54,26 @@ class ProbeRunner:
         work = screening + self.schedule.in_full(self._finalists(ranking))
         if missing := self._missing(work):
             self._time_a_pass()
-        stored_count = len({self.folder.measurement(item.settings) for item in work}) - len(missing)
+        stored_count = len({self.folder.measurement_file(item.settings) for item in work}) - len(missing)
         self.listener.begin(self._seconds(sum(item.flops for item in missing)), stored_count)
 
     def run(self) -> None:
         if not self.folder.manifest_file.exists():
-            self.folder.write_manifest(self.plan.dump())
+            self.folder.write_manifest(self.plan.manifest())
         screening = self.schedule.screening()
         self._measure(screening, later=self.schedule.in_full(self._finalists(None)))
         ranking = self._rank(screening)
         names = self._finalists(ranking)
         self._measure(work := self.schedule.in_full(names), later=[])
-        results = [item.place | self._read(item) for item in screening + work]
+        results = [dump_record(item.place) | self._read(item).dump() for item in screening + work]
         chosen = next(iter(ranking), None) if screening or len(ranking) == 1 else None
-        self.folder.write_manifest(self.plan.dump() | {"shown": names, "chosen": chosen, "results": results})
+        self.folder.write_manifest(replace(self.plan.manifest(), shown=names, chosen=chosen, results=results))
 
     def _rank(self, screening: list[PlannedMeasurement]) -> list[str]:
         losses: dict[str, list[float]] = {name: [] for name in self.plan.candidates}
         for item in screening:
-            loss = self._read(item).get("loss", math.inf)
-            losses[item.place["method"]].append(math.inf if math.isnan(loss) else loss)
+            values = self._read(item).values
+            losses[item.place.method].append(values.comparable_loss if isinstance(values, LossValues) else math.inf)
         # Of two that tie, the one that leaves short inputs alone comes first.
         shortest, methods = self.plan.lengths[0], self.plan.methods
         changes = {name: not methods[name].for_input(shortest).leaves_alone(shortest) for name in losses}
@@ -88,18 +89,19 @@ class ProbeRunner:
         best = list(dict.fromkeys(ranking[:1] + far + ranking))[:_FINALISTS]
         return [name for name in shown if name in (*BASELINES, *best)]
 
-    def _read(self, item: PlannedMeasurement) -> dict[str, Any]:
-        return read_json(self.folder.measurement(item.settings))
+    def _read(self, item: PlannedMeasurement) -> Measurement:
+        return self.folder.measurement(item.settings)
 
     def _missing(self, work: list[PlannedMeasurement]) -> list[PlannedMeasurement]:
-        distinct = {self.folder.measurement(item.settings): item for item in reversed(work)}
+        distinct = {self.folder.measurement_file(item.settings): item for item in reversed(work)}
         return [item for file, item in reversed(distinct.items()) if not self._is_stored(item)]
 
     def _is_stored(self, item: PlannedMeasurement) -> bool:
         try:
-            return "seconds" in self._read(item)
+            self._read(item)
         except (FileNotFoundError, InputError):  # a damaged one is measured again
             return False
+        return True
 
     def _time_a_pass(self) -> None:
         length = min(max(_TIMED_TOKENS, self.plan.scorer.targets), self.plan.reference)
@@ -107,7 +109,7 @@ class ProbeRunner:
         for _ in range(2):  # the first warms up
             with measure_cost(torch.device(self.plan.device)) as cost:
                 trial.run()
-        self._pace = (cost["seconds"], trial.flops)
+        self._pace = (cost.seconds, trial.flops)
 
     def _seconds(self, flops: float) -> float:
         return flops * (self._pace[0] + self._seconds_done) / (self._pace[1] + self._flops_done)
@@ -116,17 +118,17 @@ class ProbeRunner:
         work = self._missing(work)
         left = sum(item.flops for item in work + self._missing(later))
         for item in work:
-            text = "{measure}: {method} at {length:,}".format(**item.place)
+            text = "{measure}: {method} at {length:,}".format(**vars(item.place))
             self.listener.update(text, self._flops_done / max(self._flops_done + left, 1), self._seconds(left))
             with measure_cost(torch.device(self.plan.device)) as cost:
                 try:
-                    result = item.run()
+                    values = item.run()
                 except OutOfRangeError as error:
-                    result = {"out_of_range": str(error)}
+                    values = OutOfRange(str(error))
                 except (MemoryError, RuntimeError) as error:
                     if isinstance(error, RuntimeError) and "memory" not in str(error).lower():
                         raise
                     raise InputError(f"out of memory ({text}). Test shorter lengths, or use --dtype bf16.") from None
-            write_json(self.folder.measurement(item.settings), result | cost, durable=False)
-            self._flops_done, self._seconds_done = self._flops_done + item.flops, self._seconds_done + cost["seconds"]
+            self.folder.write_measurement(item.settings, Measurement(values, cost))
+            self._flops_done, self._seconds_done = self._flops_done + item.flops, self._seconds_done + cost.seconds
             left -= item.flops

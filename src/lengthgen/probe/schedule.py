@@ -1,9 +1,9 @@
 """A probe as a list of small measurements, each stored under all that it depends on."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 from lengthgen.errors import InputError
 from lengthgen.pretrained.methods import ExtensionMethod
@@ -12,7 +12,7 @@ from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.probe.passages import Passage
 from lengthgen.probe.plan import ProbePlan
 from lengthgen.probe.retrieval import RetrievalPrompt, retrieval_prompts, write_prompt
-from lengthgen.probe.scorer import Result
+from lengthgen.store.probe_records import Placement, Values
 
 _DIAGNOSED_PASSAGES = 2
 # Rough costs, for the estimate of time alone.
@@ -23,12 +23,11 @@ _FLOPS_A_WATCHED_SCORE = 1500
 
 @dataclass
 class PlannedMeasurement:
-    place: dict[str, Any]
-    """Where the result belongs: the measure, the method, the length and more."""
+    place: Placement
     settings: list[Any]
     """Work with equal settings has one result, whichever method asks for it."""
     flops: float
-    run: Callable[[], Result]
+    run: Callable[[], Values]
 
 
 class ProbeSchedule:
@@ -59,13 +58,13 @@ class ProbeSchedule:
                     yield self.loss("loss", name, length, passage, length == widest and name != "truncate")
 
     def loss(
-        self, measure: str, name: str, length: int, passage: Passage, by_position: bool = False
+        self, measure: Literal["screening", "loss"], name: str, length: int, passage: Passage, by_position: bool = False
     ) -> PlannedMeasurement:
         method, seen = self._on_passage(name, length)
         run = partial(self.scorer.loss, self._predictor(method), passage, seen, by_position)
         settings = ["loss", *_identity(method), seen, passage.digest, self.scorer.targets, by_position]
         flops = self._flops(method, seen, self.scorer.targets + min(seen, 1000) * by_position)
-        return PlannedMeasurement({"measure": measure, "method": name, "length": length}, settings, flops, run)
+        return PlannedMeasurement(Placement(measure, name, length), settings, flops, run)
 
     def _retrievals(self, names: list[str]) -> Iterator[PlannedMeasurement]:
         for name in names:
@@ -73,14 +72,14 @@ class ProbeSchedule:
                 for length in lengths:
                     for trial in range(self.plan.options.trials):
                         for prompt in retrieval_prompts(trial)[task]:
-                            place = {"method": name, "length": length, "task": task, "trial": trial}
-                            place["depths"] = [needle.depth for needle in prompt.asked]
-                            yield self._retrieval(place | {"measure": "retrieval"}, prompt)
-                            yield self._retrieval(place | {"measure": "control"}, prompt.without_needles())
+                            depths = [needle.depth for needle in prompt.asked]
+                            place = Placement("retrieval", name, length, task, trial, depths)
+                            yield self._retrieval(place, prompt, trial)
+                            yield self._retrieval(replace(place, measure="control"), prompt.without_needles(), trial)
 
-    def _retrieval(self, place: dict[str, Any], prompt: RetrievalPrompt) -> PlannedMeasurement:
-        length, passages = place["length"], self.plan.passages
-        method, passage = self._in_effect(place["method"], length), passages[place["trial"] % len(passages)]
+    def _retrieval(self, place: Placement, prompt: RetrievalPrompt, trial: int) -> PlannedMeasurement:
+        length, passages = place.length, self.plan.passages
+        method, passage = self._in_effect(place.method, length), passages[trial % len(passages)]
         run = partial(self.scorer.retrieval, self._predictor(method), passage, length, prompt)
         settings = ["retrieval", *_identity(method), length, passage.digest, prompt.wording()]
         return PlannedMeasurement(place, settings, self._flops(method, length, 0), run)
@@ -94,7 +93,7 @@ class ProbeSchedule:
                 settings = ["diagnosis", *_identity(method), seen, [passage.digest for passage in passages]]
                 scores = self._pairs(method, seen) * config.num_hidden_layers * config.num_attention_heads
                 flops = self._flops(method, seen, 0) * _BACKWARD_PASSES * len(passages)
-                place = {"measure": "diagnosis", "method": name, "length": length}
+                place = Placement("diagnosis", name, length)
                 yield PlannedMeasurement(place, settings, flops + scores * _FLOPS_A_WATCHED_SCORE, run)
 
     def _fit_prompts(self) -> dict[str, list[int]]:

@@ -1,7 +1,6 @@
 """What a probe measures on one input. Each result is plain data, ready to store."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,11 +9,12 @@ from lengthgen.evaluation.perplexity import bin_positions
 from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.probe.passages import Passage
 from lengthgen.probe.retrieval import RetrievalPrompt, write_prompt
+from lengthgen.store.probe_records import LossValues, RetrievalValues
+from lengthgen.store.run_records import DiagnosisRecord
 from lengthgen.tasks import Sequences
 from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 _SAMPLED_AN_OCTAVE = 128
-Result = dict[str, Any]
 
 
 @dataclass
@@ -34,35 +34,37 @@ class PassageScorer:
         size, first = predictor.method.kept() or (len(tokens), 0)
         return tokens if len(tokens) <= size + 1 else np.concatenate([tokens[:first], tokens[first - size - 1 :]])
 
-    def loss(self, predictor: HFPredictor, passage: Passage, length: int, by_position: bool) -> Result:
+    def loss(self, predictor: HFPredictor, passage: Passage, length: int, by_position: bool) -> LossValues:
         """On the passage's last tokens. By position it is sampled, as the output layer can cost more than the rest."""
         tokens = self._row(predictor, passage.tokens[-self.span(length) :])
         seen = np.arange(1, len(tokens))
         sampled = by_position & (seen % np.maximum(2 ** np.log2(seen).astype(int) // _SAMPLED_AN_OCTAVE, 1) == 0)
         losses = _predict(predictor, tokens, sampled | (seen > len(seen) - self.targets))[0]
-        return {
-            "loss": float(losses[-self.targets :].mean()),
-            "bytes": int(passage.widths[-self.targets :].sum()),
-            "positions": [asdict(part) for part in bin_positions(losses * sampled, sampled)],
-        }
+        return LossValues(
+            float(losses[-self.targets :].mean()),
+            int(passage.widths[-self.targets :].sum()),
+            bin_positions(losses * sampled, sampled),
+        )
 
-    def retrieval(self, predictor: HFPredictor, passage: Passage, length: int, prompt: RetrievalPrompt) -> Result:
+    def retrieval(
+        self, predictor: HFPredictor, passage: Passage, length: int, prompt: RetrievalPrompt
+    ) -> RetrievalValues:
         text, answers = write_prompt(prompt, passage.tokens, self.tokenizer, self.span(length))
         tokens = self._row(predictor, text)
         scored = np.zeros(len(tokens) - 1, bool)
         for answer in answers:
             scored[answer] = True
         losses, guesses = _predict(predictor, tokens, scored)
-        return {
-            "right": [bool((guesses[answer] == tokens[answer]).all()) for answer in answers],
-            "log_probability": [-float(losses[answer].sum()) for answer in answers],
-        }
+        return RetrievalValues(
+            [bool((guesses[answer] == tokens[answer]).all()) for answer in answers],
+            [-float(losses[answer].sum()) for answer in answers],
+        )
 
-    def diagnosis(self, predictor: HFPredictor, passages: list[Passage], length: int) -> Result:
+    def diagnosis(self, predictor: HFPredictor, passages: list[Passage], length: int) -> DiagnosisRecord:
         tokens = np.stack([self._row(predictor, passage.tokens[-self.span(length) :]) for passage in passages])
         everywhere = np.ones_like(tokens, bool)
         found = diagnose(predictor, Sequences(tokens, everywhere, everywhere), observed=1)
-        return found.dump(predictor.method.trained)
+        return DiagnosisRecord(**found.dump(predictor.method.trained))
 
 
 def _predict(predictor: HFPredictor, tokens: np.ndarray, scored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ from statistics import fmean, median
 from lengthgen.probe.results import ProbeResult
 from lengthgen.probe.retrieval import DEPTHS
 from lengthgen.probe.verdict import signed, stable_length
-from lengthgen.report.tables import NOTHING, Table, count
+from lengthgen.report.kit.tables import NOTHING, Table, count, diagnosis_table
 
 TASKS = {"passkey": "A pass key", "multikey": "One key among five"}
 
@@ -30,7 +30,7 @@ def losses(probe: ProbeResult) -> Table:
     ]
     return Table(
         "Loss as the context grows",
-        f"Nats a token on the same last {probe.record['targets']:,} tokens of {passages} "
+        f"Nats a token on the same last {probe.record.targets:,} tokens of {passages} "
         f"passage{'s' * (passages != 1)}. Each method is set for {longest:,} tokens. "
         "Intervals are 95%, paired by passage.",
         ["method", *map(count, lengths), "stable up to", f"gain over truncation at {longest:,}"],
@@ -49,7 +49,7 @@ def every_passage(probe: ProbeResult) -> Table:
 
 
 def screening(probe: ProbeResult) -> Table:
-    longest, methods = probe.lengths[-1], probe.record["methods"]
+    longest, methods = probe.lengths[-1], probe.record.methods
     ranked = sorted((loss, name) for name in methods if (loss := probe.loss(name, longest, "screening")) is not None)
     rows = [
         [name, f"{loss:.3f}", "chosen" if name == probe.chosen else "measured in full" * (name in probe.methods)]
@@ -61,28 +61,28 @@ def screening(probe: ProbeResult) -> Table:
 
 def costs(probe: ProbeResult) -> Table:
     longest, rows = probe.lengths[-1], []
-    for name, entry in probe.record["methods"].items():
-        found = probe.results("screening", name, longest) or probe.results("loss", name, longest)
+    for name, entry in probe.record.methods.items():
+        found = probe.costs("screening", name, longest) or probe.costs("loss", name, longest)
         if found:
-            memory = max(result["memory"] or 0 for result in found)
+            memory = max(cost.memory or 0 for cost in found)
             rows.append(
                 [
                     name,
-                    ", ".join(f"{key} {value:g}" for key, value in entry["settings"].items()),
-                    "yes" if entry["sees_all"] else "no",
-                    f"{median(result['seconds'] for result in found):.3g}",
+                    ", ".join(f"{key} {value:g}" for key, value in entry.settings.items()),
+                    "yes" if entry.sees_all else "no",
+                    f"{median(cost.seconds for cost in found):.3g}",
                     f"{memory / 1e9:.2f}" if memory else NOTHING,
                     signed(probe.short_cost(name)) if name in probe.methods else NOTHING,
                 ]
             )
     header = ["method", "settings", "sees all", "seconds", "peak GB", f"loss added at {probe.reference:,}"]
-    note = f"One pass over {longest:,} tokens on {probe.record['device']}. Memory includes the model."
+    note = f"One pass over {longest:,} tokens on {probe.record.device}. Memory includes the model."
     return Table("Settings and costs", note, header, rows, (0, 1))
 
 
 def config_entries(probe: ProbeResult) -> Table:
-    methods = probe.record["methods"]
-    rows = [[name, json.dumps(entry)] for name, method in methods.items() if (entry := method["rope_parameters"])]
+    methods = probe.record.methods
+    rows = [[name, json.dumps(entry)] for name, method in methods.items() if (entry := method.rope_parameters)]
     note = "transformers does these by itself. Pass the whole entry, since it replaces the model's own."
     return Table("Config entries", note, ["method", "rope_parameters"], rows, (0, 1))
 
@@ -107,25 +107,5 @@ def retrieval(probe: ProbeResult, task: str) -> Table:
 
 
 def diagnoses(probe: ProbeResult) -> Table:
-    rows = [
-        [
-            name,
-            count(length),
-            *(count(found["fields"][percent]) for percent in ("50", "90", "99")),
-            f"{found['first_token_share']:.1%}",
-            f"{resolution(found):.3g}",
-        ]
-        for name in probe.methods
-        for length in probe.lengths_of("diagnosis")
-        for found in probe.results("diagnosis", name, length)
-    ]
-    return Table(
-        "Receptive field and attention resolution",
-        "The fewest recent tokens that hold each share of the last prediction's gradient, and the mean resolution.",
-        ["method", "length", "50%", "90%", "99%", "first token", "resolution"],
-        rows,
-    )
-
-
-def resolution(diagnosis: dict[str, list[list[float]]]) -> float:
-    return fmean(value for layer in diagnosis["resolution"] for value in layer)
+    rows = [([name], length, found) for name in probe.methods for length, found in probe.diagnoses(name)]
+    return diagnosis_table(["method"], rows)

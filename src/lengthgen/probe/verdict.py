@@ -8,7 +8,7 @@ from statistics import fmean
 
 from lengthgen.probe.results import ProbeResult
 from lengthgen.probe.retrieval import DEPTHS
-from lengthgen.report.tables import NOTHING
+from lengthgen.report.kit.tables import NOTHING
 from lengthgen.stats import Interval
 
 STABLE_WITHIN = 0.1
@@ -38,7 +38,7 @@ def stable_length(probe: ProbeResult, method: str) -> int | None:
 
 def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
     """Each with its heading."""
-    claimed, longest = probe.record["claimed"], probe.lengths[-1]
+    claimed, longest = probe.record.claimed, probe.lengths[-1]
     text = f"{claimed:,} tokens, by its config." if claimed else "Its config gives none."
     yield (
         "Claimed context",
@@ -58,7 +58,7 @@ def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
         text = f"{chosen} changes the loss at {probe.reference:,} tokens by {signed(cost)} nats."
         if cost is not None and cost.value == 0:
             text = f"None: {chosen} leaves inputs of {probe.reference:,} tokens as they are."
-        if probe.record["methods"][chosen]["follows_length"]:
+        if probe.record.methods[chosen].follows_length:
             text += " That holds if each input's own length is passed as `length`."
         yield "Cost on short inputs", text
     if recall := _recall(probe):
@@ -112,7 +112,7 @@ def _best(probe: ProbeResult) -> str:
     else:
         how = "chosen on other documents" if probe.lengths_of("screening") else "the only one asked for"
         text = f"{chosen}, {how}, gains {signed(probe.gain(chosen, longest))} nats over truncation at {longest:,}."
-        if not probe.record["methods"][chosen]["sees_all"]:
+        if not probe.record.methods[chosen].sees_all:
             text += " It stays fluent, but its layers do not see tokens that have left their window."
         if _clear(probe.gain(chosen, longest)):
             return text
@@ -132,7 +132,7 @@ def usage(probe: ProbeResult) -> str:
     if chosen is None or not _clear(probe.gain(chosen, longest)):
         names.append("truncate")
     blocks = ["import lengthgen as lg", *(_extend(probe, name) for name in names)]
-    entries = {name: probe.record["methods"][name]["rope_parameters"] for name in probe.methods}
+    entries = {name: probe.record.methods[name].rope_parameters for name in probe.methods}
     blocks += [
         f'# {name} without lengthgen, in config.json:\n# "rope_parameters": {json.dumps(entry)}'
         for name, entry in entries.items()
@@ -142,8 +142,8 @@ def usage(probe: ProbeResult) -> str:
 
 
 def _extend(probe: ProbeResult, name: str) -> str:
-    options = {"length": probe.lengths[-1]} | probe.record["methods"][name]["settings"]
-    if probe.trained != probe.record["claimed"]:
+    options = {"length": probe.lengths[-1]} | probe.record.methods[name].settings
+    if probe.trained != probe.record.claimed:
         options["train_length"] = probe.trained
     arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
     return f'with lg.extend(model, "{name}", {arguments}):\n    output = model.generate(**inputs)'

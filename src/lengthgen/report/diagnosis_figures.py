@@ -4,28 +4,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import PercentFormatter
 
-from lengthgen.report import style
-from lengthgen.report.figures import MOST_PANELS
+from lengthgen.report.kit import plots, style
+from lengthgen.report.kit.plots import Series
+from lengthgen.report.kit.style import RenderedFigure
 from lengthgen.report.results import MethodResult
-from lengthgen.report.style import RenderedFigure
+from lengthgen.report.score_figures import MOST_PANELS
 from lengthgen.store.files import slug
+from lengthgen.store.run_records import AttentionMaps, RunDiagnosis
 
-Found = list[dict[str, Any]]
 _MOST_MAPS = 8
 
 
-def _longest(method: MethodResult) -> Found:
+def _longest(method: MethodResult) -> list[RunDiagnosis]:
     """Each seed's diagnosis at the longest length that has any."""
     for length in reversed(method.all_lengths):
         if found := [cell.diagnosis for run in method.runs if (cell := run.cell(length)) and cell.diagnosis]:
             return found
     return []
-
-
-def _train_tokens(method: MethodResult) -> int:
-    return method.entry["setup"]["extent"]["train_tokens"]
 
 
 def diagnosis_figures(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
@@ -37,45 +33,35 @@ def diagnosis_figures(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     yield _by_layer(shown, "entropy", "position", "entropy (nats)", "Entropy of the attention weights against position")
     for method, _ in shown[:_MOST_MAPS]:
         maps = [
-            (run, c.diagnosis["maps"])
+            (run, c.diagnosis.maps)
             for run in method.runs
             for c in run.scores.cells.values()
-            if c.diagnosis and c.diagnosis["maps"]
+            if c.diagnosis and c.diagnosis.maps
         ]
         if maps:
             yield _maps(method.name, maps[0][0].label, maps[0][1])
 
 
 def _gradient(methods: list[MethodResult]) -> RenderedFigure:
-    figure, axes = style.single([method.name for method in methods])
-    for index, method in enumerate(methods):
-        for found in _longest(method):
-            axes.plot(
-                np.add(found["steps"], 1),
-                found["cumulative_gradient"],
-                linewidth=1,
-                markevery=0.15,
-                **style.look(index),
-            )
-    axes.axhline(0.99, color="0.45", linewidth=0.6, zorder=0)
-    axes.set(xscale="log", xlabel="most recent tokens", ylabel="share of the gradient", ylim=(0, 1.03))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    style.plain_log(axes.xaxis, axes.get_xlim()[1])
-    style.mark_training(axes, set(map(_train_tokens, methods)))
-    caption = "Cumulative normalized gradient at the longest diagnosed length, for each seed."
-    caption += " It crosses the grey line at the receptive field."
-    return style.finish(figure, "receptive_field", caption)
+    series = [
+        Series(method.name, look, [plots.gradient_curve(found) for found in seeds])
+        for look, method in enumerate(methods)
+        if (seeds := _longest(method))
+    ]
+    return plots.cumulative_gradient(series, {method.record.train_tokens for method in methods}, ", for each seed")
 
 
-def _by_layer(shown: list[tuple[MethodResult, Found]], key: str, x: str, y: str, caption: str) -> RenderedFigure:
+def _by_layer(
+    shown: list[tuple[MethodResult, list[RunDiagnosis]]], key: str, x: str, y: str, caption: str
+) -> RenderedFigure:
     figure, grid = style.panels([method.name for method, _ in shown], sharex=True)
-    layers = max(len(found[0][key]) for _, found in shown)
+    layers = max(len(getattr(found[0], key)) for _, found in shown)
     looks: list[dict[str, Any]] = [style.look(layer) | {"marker": "", "linewidth": 0.9} for layer in range(layers)]
     for axes, (method, seeds) in zip(grid, shown, strict=True):
         for found in seeds:
-            for look, values in zip(looks, found[key], strict=False):
-                axes.plot(np.add(found["steps"], 1), np.array(values, float), alpha=0.8, **look)
-        style.mark_training(axes, {_train_tokens(method)}, named=False)
+            for look, values in zip(looks, getattr(found, key), strict=False):
+                axes.plot(np.add(found.steps, 1), np.array(values, float), alpha=0.8, **look)
+        style.mark_training(axes, {method.record.train_tokens}, named=False)
     grid[0].set_xscale("log")
     style.plain_log(grid[0].xaxis)
     names = [f"layer {layer + 1}" for layer in range(layers)]
@@ -86,15 +72,15 @@ def _by_layer(shown: list[tuple[MethodResult, Found]], key: str, x: str, y: str,
     )
 
 
-def _maps(name: str, seeds: str, maps: dict[str, Any]) -> RenderedFigure:
+def _maps(name: str, seeds: str, maps: AttentionMaps) -> RenderedFigure:
     # Hints past the Latin letters have no glyph in the figure's font.
-    tokens = [token if token.isascii() else "•" for token in maps["tokens"]]
-    labels = [f"{token} {','.join(map(str, ids)):>3}" for token, ids in zip(tokens, maps["ids"], strict=True)]
+    tokens = [token if token.isascii() else "•" for token in maps.tokens]
+    labels = [f"{token} {','.join(map(str, ids)):>3}" for token, ids in zip(tokens, maps.ids, strict=True)]
     side = 0.9 + 0.085 * len(labels)
-    titles = [f"layer {head['layer']}, head {head['head']}" for head in maps["heads"]]
+    titles = [f"layer {head.layer}, head {head.head}" for head in maps.heads]
     figure, grid = style.panels(titles, size=(side, side), across=2)
-    for axes, head in zip(grid, maps["heads"], strict=True):
-        image = axes.imshow(head["weights"], cmap="Greys", vmin=0, vmax=1, interpolation="none")
+    for axes, head in zip(grid, maps.heads, strict=True):
+        image = axes.imshow(head.weights, cmap="Greys", vmin=0, vmax=1, interpolation="none")
         axes.set_xticks(range(len(labels)), labels, rotation=90, size=5.5, family="monospace")
         axes.set_yticks(range(len(labels)), labels, size=5.5, family="monospace")
         axes.tick_params(length=0)

@@ -1,7 +1,7 @@
 """Tables of certificates and diagnostics."""
 
+from lengthgen.report.kit.tables import Table, count, diagnosis_table
 from lengthgen.report.results import MethodResult
-from lengthgen.report.tables import Table, count
 
 
 def certificates(methods: list[MethodResult]) -> Table:
@@ -11,58 +11,34 @@ def certificates(methods: list[MethodResult]) -> Table:
         for run in method.runs:
             if (found := run.scores.certificate) is None:
                 continue
-            outcome = "certified for every length"
-            if found["certified"]:
-                claims |= dict.fromkeys([found["claim"], *found["assumptions"]])
-            else:
-                outcome = "not certified: on {problem}, expected {expected} and decoded {decoded}".format(
-                    **found["counterexample"]
-                )
-            margins = [f"{found[key]:.3g}" for key in ("smallest_margin", "required_margin")]
-            rows.append(
-                [
-                    method.name,
-                    run.label,
-                    outcome,
-                    count(found["contexts"]),
-                    *margins,
-                    found["weights_sha256"][:12],
-                ]
-            )
+            outcome = "certified for every length" if found.certified else "not certified"
+            if found.certified:
+                claims |= dict.fromkeys([found.claim, *found.assumptions])
+            if wrong := found.counterexample:
+                outcome += f": on {wrong.problem}, expected {wrong.expected} and decoded {wrong.decoded}"
+            margins = [f"{margin:.3g}" for margin in (found.smallest_margin, found.required_margin)]
+            rows.append([method.name, run.label, outcome, count(found.contexts), *margins, found.weights_sha256[:12]])
     header = ["method", "seeds", "outcome", "contexts", "smallest margin", "required", "weights' SHA-256"]
     return Table("Certificates", " ".join(claims), header, rows, (0, 1, 2))
 
 
-def diagnoses(methods: list[MethodResult]) -> Table:
+def diagnoses(methods: list[MethodResult], one_run: bool = False) -> Table:
+    """Tabulate every diagnosis. For `one_run`, as a terminal shows it, the seeds and readings are left out."""
     rows = [
-        [
-            method.name,
-            run.label,
-            count(length),
-            *(count(found["fields"][percent]) for percent in ("50", "90", "99")),
-            f"{found['first_token_share']:.1%}",
-            f"{cell.metrics['resolution']:.3g}",
-            found["reading"],
-        ]
+        ([method.name] if one_run else [method.name, run.label], length, cell.diagnosis)
         for method in methods
         for run in method.runs
         for length in method.all_lengths
-        if (cell := run.cell(length)) and (found := cell.diagnosis)
+        if (cell := run.cell(length)) and cell.diagnosis
     ]
-    return Table(
-        "Receptive field and attention resolution",
-        "The fewest recent tokens that hold each share of the last prediction's gradient, and the mean resolution.",
-        ["method", "seeds", "length", "50%", "90%", "99%", "first token", "resolution", "reading"],
-        rows,
-        (0, 1, 8),
-    )
+    return diagnosis_table(["method"] if one_run else ["method", "seeds"], rows, readings=not one_run)
 
 
 def readings(methods: list[MethodResult]) -> Table:
     rows = []
     for method in methods:
         found = [
-            (cell.length, cell.metrics["receptive_field"], run.label, cell.diagnosis["reading"])
+            (cell.length, cell.metrics["receptive_field"], run.label, cell.diagnosis.reading)
             for run in method.runs
             for cell in run.scores.cells.values()
             if cell.diagnosis
@@ -92,6 +68,6 @@ def resolutions(methods: list[MethodResult]) -> Table:
         for run in method.runs
         for cell in run.scores.cells.values()
         if cell.diagnosis
-        for layer, heads in enumerate(cell.diagnosis["resolution"], 1)
+        for layer, heads in enumerate(cell.diagnosis.resolution, 1)
     ]
     return Table("Resolution by layer and head", "", ["method", "seeds", "length", "layer", "heads"], rows, (0, 1, 4))

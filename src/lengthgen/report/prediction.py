@@ -7,10 +7,10 @@ from typing import Any
 
 from lengthgen import stats
 from lengthgen.errors import shorten
-from lengthgen.report import style
+from lengthgen.report.kit import style
+from lengthgen.report.kit.style import RenderedFigure
+from lengthgen.report.kit.tables import NOTHING, Table
 from lengthgen.report.results import MethodResult
-from lengthgen.report.style import RenderedFigure
-from lengthgen.report.tables import NOTHING, Table
 
 _LEAST_METHODS = 4
 
@@ -43,7 +43,7 @@ def _points(methods: list[MethodResult]) -> tuple[list[_Point], str]:
             diagnostics = {
                 "receptive field, training length": before["receptive_field"],
                 f"receptive field at {length:,}": after["receptive_field"],
-                f"90% point at {length:,}": long.diagnosis["fields"]["90"],
+                f"90% point at {length:,}": long.diagnosis.fields["90"],
                 "resolution, training length": before["resolution"],
                 f"resolution at {length:,}": after["resolution"],
                 f"resolution kept at {length:,}": after["resolution"] / before["resolution"],

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
-from typing import Any
 
 from lengthgen import stats
-from lengthgen.store.folders import RunFolder, StudyFolder
-from lengthgen.store.records import LengthScores, RunScores, RunStatus
+from lengthgen.metrics import METRICS
+from lengthgen.store.folders import StudyFolder
+from lengthgen.store.run_folder import RunFolder
+from lengthgen.store.run_records import LengthScores, LogEntry, RunScores, RunStatus
+from lengthgen.store.study_records import MethodRecord, RunConfig, RunEntry
 
 NEVER_LEARNED, GENERALIZES, BREAKS, OUT_OF_RANGE = "never learned", "generalizes", "breaks", "out of range"
 LEARNED, DIVERGED, FAILED, UNFINISHED = "learned", "diverged", "failed", "unfinished"
@@ -35,7 +37,7 @@ class RunResult:
         return self.status.state == "diverged"
 
     @cached_property
-    def log(self) -> list[dict[str, Any]]:
+    def log(self) -> list[LogEntry]:
         return self.folder.log()
 
     def cell(self, length: int, second: int | None = None) -> LengthScores | None:
@@ -45,12 +47,12 @@ class RunResult:
 class MethodResult:
     """Diverged runs count, as the worst possible. Failed and unfinished ones say nothing, and are left out."""
 
-    def __init__(self, name: str, entry: dict[str, Any], runs: list[RunResult]) -> None:
-        self.name, self.entry, self.runs = name, entry, runs
-        self.metric: str = entry["metric"]
-        self.bounded = self.metric != "perplexity"
-        self.train_length: int = entry["setup"]["task"]["train_length"]
-        planned = [tuple(size) for size in entry["sizes"]]
+    def __init__(self, name: str, record: MethodRecord, runs: list[RunResult]) -> None:
+        self.name, self.record, self.runs = name, record, runs
+        self.metric = record.metric
+        self.bounded = METRICS[self.metric].bounded
+        self.train_length = record.train_length
+        planned = record.sizes
         self.counted = [run for run in runs if run.diverged or all(size in run.scores.cells for size in planned)]
         scored = [set(run.scores.cells) for run in self.counted if not run.diverged]
         shared = set.intersection(*scored) if scored else planned
@@ -60,12 +62,8 @@ class MethodResult:
 
     def value(self, run: RunResult, length: int, metric: str | None = None, second: int | None = None) -> float | None:
         metric = metric or self.metric
-        if (
-            run.diverged
-            and (metric == self.metric or self.has(metric))
-            and metric not in ("receptive_field", "resolution")
-        ):
-            return 0.0 if self.bounded else math.inf
+        if run.diverged and metric in METRICS and (metric == self.metric or self.has(metric)):
+            return METRICS[metric].worst
         cell = run.cell(length, second)
         return None if cell is None else cell.metrics.get(metric)
 
@@ -83,15 +81,15 @@ class MethodResult:
 
     def merit(self, run: RunResult, length: int) -> float:
         """Positive where a run passes: its exact match over the threshold, or its room under the tolerance."""
-        value, config = self.value(run, length), self.entry["eval"]
+        value, threshold = self.value(run, length), self.record.threshold
         if value is None:
             return -math.inf
         if self.bounded:
-            return 1.0 if value == 1 == config["threshold"] else value - config["threshold"]
+            return 1.0 if value == 1 == threshold else value - threshold
         cell, trained = run.cell(self.train_length), self.value(run, self.train_length)
         if cell is None or trained is None or not trained < _BETTER_THAN_UNIGRAMS * (cell.baseline or math.inf):
             return -math.inf
-        return math.nextafter(1 + config["tolerance"], math.inf) - value / trained
+        return math.nextafter(1 + self.record.tolerance, math.inf) - value / trained
 
     def reach(self, runs: list[RunResult]) -> int | None:
         """The largest tested length up to which the median of these runs passes, from the training length on."""
@@ -134,25 +132,25 @@ class StudyResult:
         """Methods whose scores can share an axis."""
         groups: dict[tuple[str, str], list[MethodResult]] = {}
         for method in self.methods:
-            groups.setdefault((method.metric, method.entry["unit"]), []).append(method)
+            groups.setdefault((method.metric, method.record.unit), []).append(method)
         return list(groups.values())
 
 
-def _run_result(folder: RunFolder, entry: dict[str, Any], seeds: dict[str, Any]) -> RunResult:
-    return RunResult(seeds["init_seed"], seeds["data_seed"], folder, folder.status(), folder.scores(entry["settings"]))
+def _run_result(folder: RunFolder, record: MethodRecord, seeds: RunEntry | RunConfig) -> RunResult:
+    return RunResult(seeds.init_seed, seeds.data_seed, folder, folder.status(), folder.scores(record.settings))
 
 
 def read_study_result(study: StudyFolder) -> StudyResult:
     manifest = study.manifest()
     methods = [
-        MethodResult(name, entry, [_run_result(study.run(seeds["run"]), entry, seeds) for seeds in entry["runs"]])
-        for name, entry in manifest["methods"].items()
+        MethodResult(name, record, [_run_result(study.run(seeds.run), record, seeds) for seeds in record.runs])
+        for name, record in manifest.methods.items()
     ]
-    return StudyResult(manifest["name"], methods)
+    return StudyResult(manifest.name, methods)
 
 
-def read_run_result(run: RunFolder, entries: dict[str, dict[str, Any]]) -> StudyResult:
+def read_run_result(run: RunFolder, records: dict[str, MethodRecord]) -> StudyResult:
     """One run as a study of its own."""
     config = run.config()
-    methods = [MethodResult(name, entry, [_run_result(run, entry, config)]) for name, entry in entries.items()]
+    methods = [MethodResult(name, record, [_run_result(run, record, config)]) for name, record in records.items()]
     return StudyResult(run.path.resolve().name, methods)

@@ -6,8 +6,9 @@ from itertools import combinations
 import numpy as np
 
 from lengthgen import stats
+from lengthgen.report.kit.tables import NOTHING, Table, count, number
 from lengthgen.report.results import MethodResult, RunResult
-from lengthgen.report.tables import NOTHING, Table, count, lengths_of, number, score_text, share_text
+from lengthgen.report.score_tables import lengths_of, score_text, share_text
 
 _ALL_PAIRS = 8
 """With more methods, each is compared with the first alone."""
@@ -51,19 +52,6 @@ def _difference(pairs: list[tuple[float, float]], bounded: bool) -> str:
     return texts[0] if len(pairs) < 2 else f"{texts[0]} ({texts[1]} to {texts[2]})"
 
 
-def _comparable(a: MethodResult, b: MethodResult) -> bool:
-    """Perplexities compare only on the same targets."""
-    keys = [
-        (
-            m.entry["setup"]["data"],
-            m.entry["settings"]["exam"],
-            [m.entry["setup"]["task"].get(k) for k in ("held_out", "bos")],
-        )
-        for m in (a, b)
-    ]
-    return a.bounded or keys[0] == keys[1]
-
-
 def differences(methods: list[MethodResult]) -> Table:
     lengths, bounded = lengths_of(methods), methods[0].bounded
     couples = combinations(methods, 2) if len(methods) <= _ALL_PAIRS else ((methods[0], m) for m in methods[1:])
@@ -74,7 +62,7 @@ def differences(methods: list[MethodResult]) -> Table:
             *(_difference(_pairs(b, a, length), bounded) for length in lengths),
         ]
         for a, b in couples
-        if _comparable(a, b)
+        if bounded or a.record.has_same_targets(b.record)
     ]
     note = (
         "Mean difference in points of exact match between runs with the same seeds, with a 95% interval that "

@@ -1,18 +1,10 @@
-"""results.csv, and the files of curves beside it."""
+"""Writes a study's results.csv, and the files of curves beside it."""
 
-import csv
-import io
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
+from lengthgen.report.kit.sheets import RESULT_COLUMNS, RUN_COLUMNS, Row, write_csv
 from lengthgen.report.results import MethodResult, RunResult, StudyResult
-from lengthgen.store.files import write_bytes
 from lengthgen.store.folders import StudyFolder
-
-_WHO = ("method", "init_seed", "data_seed", "run")
-COLUMNS = (*_WHO, "length", "second_length", "metric", "value", "examples")
-Row = tuple[Any, ...]
 
 
 def _runs(study: StudyResult) -> Iterator[tuple[MethodResult, RunResult, Row]]:
@@ -25,18 +17,18 @@ def result_rows(study: StudyResult) -> Iterator[Row]:
     """A run with no score says why in the metric's place, so that it is not overlooked."""
     for method, run, who in _runs(study):
         if run.diverged:
-            yield from ((*who, *size, "diverged", 1, None) for size in method.entry["sizes"])
+            yield from ((*who, *size, "diverged", 1, None) for size in method.record.sizes)
             continue
         for size, cell in sorted(run.scores.cells.items(), key=lambda item: (item[0][1] or 0, item[0][0])):
             if cell.out_of_range:
                 yield (*who, *size, "out_of_range", 1, None)
             yield from ((*who, *size, name, value, cell.examples[name]) for name, value in cell.metrics.items())
         if certificate := run.scores.certificate:
-            yield (*who, None, None, "certified", int(certificate["certified"]), certificate["contexts"])
+            yield (*who, None, None, "certified", int(certificate.certified), certificate.contexts)
 
 
 def write_sheets(study: StudyResult, folder: StudyFolder) -> None:
-    write_csv(folder.results, COLUMNS, result_rows(study))
+    write_csv(folder.results, RESULT_COLUMNS, result_rows(study))
     positions = [
         (*who, cell.length, part.first, part.last, part.loss, part.tokens)
         for _, run, who in _runs(study)
@@ -44,26 +36,12 @@ def write_sheets(study: StudyResult, folder: StudyFolder) -> None:
         for part in cell.positions
     ]
     if positions:
-        write_csv(folder.path / "positions.csv", (*_WHO, "length", "first", "last", "loss", "tokens"), positions)
+        write_csv(folder.path / "positions.csv", (*RUN_COLUMNS, "length", "first", "last", "loss", "tokens"), positions)
     tracked = [
-        (*who, entry["step"], length, method.metric, value)
+        (*who, entry.step, length, method.metric, value)
         for method, run, who in _runs(study)
         for entry in run.log
-        for length, value in entry.get("scores", {}).items()
+        for length, value in entry.scores.items()
     ]
     if tracked:
-        write_csv(folder.path / "tracking.csv", (*_WHO, "step", "length", "metric", "value"), tracked)
-
-
-def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([_cell(value) for value in row] for row in rows)
-    write_bytes(path, text.getvalue().encode())
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return "'" + value  # a spreadsheet would run it as a formula
-    return float(f"{value:.9g}") if isinstance(value, float) else value
+        write_csv(folder.path / "tracking.csv", (*RUN_COLUMNS, "step", "length", "metric", "value"), tracked)

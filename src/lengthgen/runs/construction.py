@@ -8,8 +8,8 @@ from lengthgen.evaluation import EvalConfig
 from lengthgen.runs.method import Method
 from lengthgen.runs.spec import TrainingSpec
 from lengthgen.runs.stored import write_run
-from lengthgen.store.folders import RunFolder
-from lengthgen.store.records import RunStatus
+from lengthgen.store.run_folder import RunFolder
+from lengthgen.store.run_records import RunStatus
 from lengthgen.tasks import Size
 from lengthgen.theory.adder import WIDTHS, id_bits, model_options, set_adder_weights
 from lengthgen.training.checkpoints import write_tensors
@@ -37,7 +37,7 @@ def construct(width: int, out: Path) -> int:
         decoder = method.build(task)
     set_adder_weights(decoder, task.codes)  # type: ignore[attr-defined]
     run = RunFolder(out)
-    write_run(run, {method.name: method.describe(task)}, 0, 0, Path(), 1, {})
+    write_run(run, {method.name: method.record(task)}, seeds=(0, 0), origin=Path(), threads=1, sources={})
     write_tensors(run.weights, decoder.state_dict())
     run.write_status(RunStatus("done"))
     return digits

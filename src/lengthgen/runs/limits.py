@@ -15,7 +15,7 @@ def check_training(training: TrainingSpec, parameters: int, hardware: Hardware) 
         raise InputError(f"must be at least {hardware.processes}, an example for each process", "train.batch_size")
     assert model.head_dim is not None and model.feed_forward is not None
     require_memory(16 * parameters, f"{parameters:,} parameters and their optimizer state", device, "model")
-    tokens = train.batch_size * training.extent.train_tokens
+    tokens = train.batch_size * training.sizes.train_tokens
     kept = model.layers * (model.width + 2 * model.heads * model.head_dim) + (model.layers - 1) * 2 * model.feed_forward
     size = 24 * tokens + 2 * tokens * kept // (train.accumulate * hardware.processes)
     require_memory(

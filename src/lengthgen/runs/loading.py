@@ -15,7 +15,8 @@ from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator
 from lengthgen.evaluation.decoding import decode, read_answer
 from lengthgen.runs.measuring import certify_run
 from lengthgen.runs.stored import StoredMethod, restore_predictor
-from lengthgen.store.folders import RunFolder
+from lengthgen.store.records import dump_record
+from lengthgen.store.run_folder import RunFolder
 from lengthgen.tasks import Sequences, Size, Task, Text
 
 
@@ -32,13 +33,12 @@ class Model(nn.Module):
     @property
     def config(self) -> dict[str, Any]:
         """The resolved study keys and the seeds."""
-        stored = self._stored
-        seeds = {key: stored.config[key] for key in ("init_seed", "data_seed")}
-        sections = ("task", "ids", "encoding", "pattern", "model", "train")
+        run, record = self._stored.config, self._stored.record
         return {
-            **seeds,
-            **{key: stored.entry["setup"][key] for key in sections},
-            "eval": stored.entry["eval"],
+            "init_seed": run.init_seed,
+            "data_seed": run.data_seed,
+            **record.setup.study_keys(),
+            "eval": record.eval,
         }
 
     def forward(self, tokens: Tensor, ids: Tensor | None = None) -> Tensor:
@@ -81,7 +81,7 @@ class Model(nn.Module):
 
     def certify(self) -> dict[str, Any]:
         """A certificate for all lengths, or a counterexample, for the stored weights. Nothing is stored."""
-        return certify_run(self._stored)
+        return dump_record(certify_run(self._stored))
 
     def _evaluator(self, length: int, examples: int | None) -> Evaluator:
         asked = EvalConfig.read({"lengths": [length], "examples": examples or self._stored.method.eval.examples})

@@ -2,16 +2,18 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from lengthgen.diagnostics.diagnosis import attention_maps, diagnose
 from lengthgen.evaluation import DecoderPredictor, Evaluator
 from lengthgen.runs.stored import StoredMethod, restore_predictor
 from lengthgen.store.files import slug, write_json
-from lengthgen.store.folders import RunFolder
-from lengthgen.store.records import LengthScores, RunScores
+from lengthgen.store.records import dump_record
+from lengthgen.store.run_folder import RunFolder
+from lengthgen.store.run_records import Certificate, LengthScores, RunDiagnosis, RunScores
+from lengthgen.store.study_records import MethodRecord
 from lengthgen.tasks import Size, Task
 from lengthgen.verify.certificate import certify
 
@@ -20,8 +22,11 @@ _DIAGNOSED_TOKENS = 1 << 16
 
 
 def needs_diagnosis(cell: LengthScores, examples: int, skip_first: bool = False) -> bool:
-    asked = {"examples_asked": examples, "skip_first": skip_first}
-    return not cell.out_of_range and (cell.diagnosis is None or not asked.items() <= cell.diagnosis.items())
+    """Whether a length lacks a diagnosis with these options, and can have one."""
+    stored = cell.diagnosis
+    return not cell.out_of_range and (
+        stored is None or (stored.examples_asked, stored.skip_first) != (examples, skip_first)
+    )
 
 
 def diagnosed_sizes(sizes: Sequence[Size], train_length: int) -> list[Size]:
@@ -49,7 +54,7 @@ class RunMeasurer:
 
     def diagnose(self, sizes: Sequence[Size], examples: int, skip_first: bool = False) -> None:
         self.score(sizes)
-        task, train_tokens = self.stored.task, self.stored.method.training.extent.train_tokens
+        task, train_tokens = self.stored.task, self.stored.method.training.sizes.train_tokens
         for size in sizes:
             if not needs_diagnosis(cell := self.scores.cells[size], examples, skip_first):
                 continue
@@ -60,45 +65,42 @@ class RunMeasurer:
             cell.add("receptive_field", diagnosis.receptive_field, diagnosis.examples)
             cell.add("resolution", diagnosis.resolution, diagnosis.examples)
             maps = attention_maps(self.model, task, diagnosis_inputs[:1]) if isinstance(task, Task) else None
-            cell.diagnosis = diagnosis.dump(train_tokens) | {"examples_asked": examples, "maps": maps}
+            cell.diagnosis = RunDiagnosis(**diagnosis.dump(train_tokens), examples_asked=examples, maps=maps)
             self.stored.run.write_scores(self.scores)
 
     @property
     def certificate_file(self) -> Path:
         name = self.stored.method.name
-        first = name == next(iter(self.stored.config["methods"]))
+        first = name == next(iter(self.stored.config.methods))
         return self.stored.run.path / ("certificate.json" if first else f"certificate-{slug(name)}.json")
 
-    def certify(self) -> dict[str, Any]:
+    def certify(self) -> Certificate:
         """Also kept as a file of its own, to hand on with the weights."""
         stored = self.stored
         self.announce(f"certifying {stored.method.name}")
         self.scores.certificate = certificate = certify_run(stored)
-        write_json(self.certificate_file, certificate)
+        write_json(self.certificate_file, dump_record(certificate))
         stored.run.write_scores(self.scores)
         return certificate
 
 
-def certify_run(stored: StoredMethod) -> dict[str, Any]:
+def certify_run(stored: StoredMethod) -> Certificate:
+    """Try to certify a run's stored weights, and name them in the certificate."""
     model = restore_predictor(stored, "cpu")
     weights = hashlib.sha256(stored.run.weights.read_bytes()).hexdigest()
-    outcome = certify(model.decoder, model.scheme, stored.task)
-    return outcome | {
-        "method": stored.method.name,
-        "task": stored.entry["setup"]["task"],
-        "weights_sha256": weights,
-    }
+    certificate = certify(model.decoder, model.scheme, stored.task)
+    return replace(certificate, method=stored.method.name, task=stored.record.setup.task, weights_sha256=weights)
 
 
-def is_complete(run: RunFolder, entry: dict[str, Any]) -> bool:
+def is_complete(run: RunFolder, record: MethodRecord) -> bool:
     """Whether a run has all that a method asks of it."""
     if not run.weights.exists():
         return False
-    scores, config = run.scores(entry["settings"]), entry["eval"]
-    sizes = [Size(*size) for size in entry["sizes"]]
+    scores, config = run.scores(record.settings), record.eval
+    sizes = [Size(*size) for size in record.sizes]
     if any(size not in scores.cells for size in sizes) or (config["certify"] and scores.certificate is None):
         return False
-    diagnosed = diagnosed_sizes(sizes, entry["setup"]["task"]["train_length"]) if config["diagnostics"] else []
+    diagnosed = diagnosed_sizes(sizes, record.train_length) if config["diagnostics"] else []
     return not any(needs_diagnosis(scores.cells[size], config["diagnostic_examples"]) for size in diagnosed)
 
 

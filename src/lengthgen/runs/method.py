@@ -17,8 +17,9 @@ from lengthgen.patterns import PATTERNS
 from lengthgen.registry import Choice, as_table, digest_of
 from lengthgen.runs.spec import Files, TrainingSpec, read_encodings, sources_of
 from lengthgen.spec import as_list
+from lengthgen.store.study_records import MethodRecord
 from lengthgen.tasks import DataSource
-from lengthgen.verify.certificate import check_conditions
+from lengthgen.verify.conditions import check_conditions
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,10 @@ class Method:
             if config.encoding is not None:
                 with under("encoding"):
                     tables = _change_encodings(encodings, config.encoding)
-                    encodings = [choice.fill(training.extent) for choice in read_encodings(tables, origin, files)]
+                    encodings = [choice.fill(training.sizes) for choice in read_encodings(tables, origin, files)]
             if config.pattern is not None:
                 with under("pattern"):
-                    pattern = PATTERNS.choose(merge(pattern.dump(), config.pattern)).fill(training.extent)
+                    pattern = PATTERNS.choose(merge(pattern.dump(), config.pattern)).fill(training.sizes)
         return cls(name, training, config, encodings, pattern)
 
     def evaluator(self, task: DataSource, **changes: Any) -> Evaluator:
@@ -65,7 +66,7 @@ class Method:
             "code": {name: digest_of(source) for name, source in self.sources().items()},
         }
 
-    def describe(self, task: DataSource) -> dict[str, Any]:
+    def record(self, task: DataSource) -> MethodRecord:
         """Check that the method can be built, and return all that a report needs to know of it."""
         training, evaluator = self.training, self.evaluator(task)
         training.check(training.encodings, training.pattern)
@@ -79,7 +80,7 @@ class Method:
         if self.eval.certify:
             with under("eval.certify"):
                 check_conditions(evaluated, training.ids.build(), task)
-        warnings = [text for part in evaluated.chains[0].parts() for text in part.warnings(training.extent)]
+        warnings = [text for part in evaluated.chains[0].parts() for text in part.warnings(training.sizes)]
         sample = task.training_batch(np.random.default_rng(0), 4)
         longest = sample[sample.real.sum(1).argmax(keepdims=True)]
         warnings += training.ids.build().warnings(longest.layout())
@@ -91,18 +92,18 @@ class Method:
                 f"at the longest test, only the last {field:,} tokens{sinks} "
                 "can reach an output: a steady score shows that the model does not break, not that it uses more context"
             )
-        return {
-            "setup": training.dump(),
-            "eval": evaluator.config.model_dump(mode="json"),
-            "settings": self.settings(evaluator),
-            "sizes": [list(size) for size in evaluator.sizes()],
-            "metric": evaluator.metric,
-            "unit": task.unit,
-            "second_unit": task.second_unit,
-            "parameters": sum(weight.numel() for weight in trained.parameters()),
-            "warnings": warnings,
-            "notes": notes,
-        }
+        return MethodRecord(
+            setup=training.record(),
+            eval=evaluator.config.model_dump(mode="json"),
+            settings=self.settings(evaluator),
+            sizes=list(evaluator.sizes()),
+            metric=evaluator.metric,
+            unit=task.unit,
+            second_unit=task.second_unit,
+            parameters=sum(weight.numel() for weight in trained.parameters()),
+            warnings=warnings,
+            notes=notes,
+        )
 
 
 def _stated(choice: Choice[Any]) -> dict[str, Any]:

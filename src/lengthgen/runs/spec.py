@@ -14,6 +14,8 @@ from lengthgen.model import Decoder, ModelConfig
 from lengthgen.patterns import PATTERNS
 from lengthgen.registry import Choice, digest_of, user_file
 from lengthgen.spec import StudySizes, as_list
+from lengthgen.store.records import dump_record
+from lengthgen.store.study_records import TrainingRecord
 from lengthgen.tasks import TASKS, DataSource
 from lengthgen.training.config import OPERATIONAL, TrainConfig
 from lengthgen.training.distributed import DistributedGroup
@@ -42,7 +44,7 @@ class TrainingSpec:
     data: dict[str, Any] = field(default_factory=dict)
     """What the task found in the user's files."""
     levels: int = 1
-    extent: StudySizes = field(default_factory=lambda: StudySizes(1, 0, 0))
+    sizes: StudySizes = field(default_factory=lambda: StudySizes(1, 0, 0))
 
     @classmethod
     def read(cls, table: dict[str, Any], origin: Path, files: Files | None = None) -> Self:
@@ -62,23 +64,23 @@ class TrainingSpec:
         return cls(task, ids, encodings, pattern, model, train)
 
     @classmethod
-    def restore(cls, record: dict[str, Any], origin: Path, files: Files) -> Self:
-        """From what `dump` wrote."""
-        stored = {"data": record["data"], "levels": record["levels"], "extent": StudySizes(**record["extent"])}
-        return replace(cls.read(record, origin, files), **stored)
+    def restore(cls, record: TrainingRecord, origin: Path, files: Files) -> Self:
+        """Build the specification that `record` stores."""
+        spec = cls.read(record.study_keys(), origin, files)
+        return replace(spec, data=record.data, levels=record.levels, sizes=StudySizes(**record.extent))
 
     def settle(self, train: InputBounds, test: InputBounds) -> Self:
         """Fill in the defaults that depend on the sizes of the inputs."""
         with under("ids"):
             ids = replace(self.ids, config=self.ids.build().settle(train, test))
         scheme = ids.build()
-        extent = StudySizes(
+        sizes = StudySizes(
             train.tokens, scheme.highest(train, True), scheme.highest(test, False), self.model.embedding_std
         )
         with under("encoding"):
-            encodings = [choice.fill(extent) for choice in self.encodings]
-        pattern, levels = self.pattern.fill(extent), scheme.levels(train)
-        return replace(self, ids=ids, encodings=encodings, pattern=pattern, levels=levels, extent=extent)
+            encodings = [choice.fill(sizes) for choice in self.encodings]
+        pattern, levels = self.pattern.fill(sizes), scheme.levels(train)
+        return replace(self, ids=ids, encodings=encodings, pattern=pattern, levels=levels, sizes=sizes)
 
     def check(self, encodings: list[Choice[Encoding]], pattern: Choice[Pattern]) -> None:
         """Refuse combinations that make no sense."""
@@ -131,23 +133,23 @@ class TrainingSpec:
     def sources(self) -> dict[str, Path]:
         return sources_of([self.task, *self.encodings])
 
-    def dump(self) -> dict[str, Any]:
-        return {
-            "task": self.task.dump(),
-            "ids": self.ids.dump(),
-            "encoding": [choice.dump() for choice in self.encodings],
-            "pattern": self.pattern.dump(),
-            "model": self.model.model_dump(mode="json"),
-            "train": self.train.model_dump(mode="json"),
-            "data": self.data,
-            "levels": self.levels,
-            "extent": asdict(self.extent),
-            "code": {name: digest_of(source) for name, source in self.sources().items()},
-        }
+    def record(self) -> TrainingRecord:
+        return TrainingRecord(
+            task=self.task.dump(),
+            ids=self.ids.dump(),
+            encoding=[choice.dump() for choice in self.encodings],
+            pattern=self.pattern.dump(),
+            model=self.model.model_dump(mode="json"),
+            train=self.train.model_dump(mode="json"),
+            data=self.data,
+            levels=self.levels,
+            extent=asdict(self.sizes),
+            code={name: digest_of(source) for name, source in self.sources().items()},
+        )
 
     def identity(self) -> dict[str, Any]:
         """Two setups with the same identity train the same model."""
-        record = self.dump()
+        record = dump_record(self.record())
         del record["extent"]
         record["train"] = {key: value for key, value in record["train"].items() if key not in OPERATIONAL}
         if record.pop("data"):  # a corpus is known by its contents, wherever it lies

@@ -2,6 +2,7 @@
 
 import platform
 import tempfile
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -16,7 +17,9 @@ from lengthgen.runs.method import Method
 from lengthgen.runs.spec import TrainingSpec
 from lengthgen.spec import as_list
 from lengthgen.store.files import write_bytes
-from lengthgen.store.folders import RunFolder, StudyFolder
+from lengthgen.store.folders import StudyFolder
+from lengthgen.store.run_folder import RunFolder
+from lengthgen.store.study_records import MethodRecord, RunConfig
 from lengthgen.tasks import DataSource, Size
 from lengthgen.training.checkpoints import read_tensors
 from lengthgen.version import __version__
@@ -24,23 +27,21 @@ from lengthgen.version import __version__
 
 def write_run(
     run: RunFolder,
-    methods: dict[str, dict[str, Any]],
-    init_seed: int,
-    data_seed: int,
+    methods: dict[str, MethodRecord],
+    *,
+    seeds: tuple[int, int],
     origin: Path,
     threads: int,
     sources: dict[str, Path],
 ) -> None:
-    """A run's config, and a copy of the user's code. One that has begun keeps its threads and versions."""
-    versions = {"lengthgen": __version__, "python": platform.python_version()}
-    versions |= {name: version(name) for name in ("torch", "numpy")}
-    config = {"init_seed": init_seed, "data_seed": data_seed, "threads": threads, "versions": versions}
-    if run.holds_results():
-        config = run.config()
+    """Write a run's config, and a copy of the user's code. A run that has begun keeps its threads and versions."""
     for source in sources.values():
         write_bytes(run.code / f"{digest_of(source)[:16]}.py", source.read_bytes())
-    updated = config | {"origin": str(origin), "methods": methods}
-    if updated != config:
+    if not run.holds_results():
+        versions = {"lengthgen": __version__, "python": platform.python_version()}
+        versions |= {name: version(name) for name in ("torch", "numpy")}
+        run.write_config(RunConfig(*seeds, threads, versions, str(origin), methods))
+    elif (updated := replace(stored := run.config(), origin=str(origin), methods=methods)) != stored:
         run.write_config(updated)
 
 
@@ -49,14 +50,14 @@ class StoredMethod:
 
     def __init__(self, run: RunFolder, name: str | None, trust_code: bool) -> None:
         self.run, self.config = run, run.config()
-        methods = self.config["methods"]
+        methods = self.config.methods
         name = next(iter(methods)) if name is None else name
         if name not in methods:
             raise InputError(f'{run.path} has no method "{name}". {suggest(name, methods)}')
-        self.entry, self.origin = methods[name], Path(self.config["origin"])
+        self.record, self.origin = methods[name], Path(self.config.origin)
         files = self._find_code(trust_code)
-        training = TrainingSpec.restore(self.entry["setup"], self.origin, files)
-        self.method = Method.read(name, training, EvalConfig.read(self.entry["eval"]), self.origin, files)
+        training = TrainingSpec.restore(self.record.setup, self.origin, files)
+        self.method = Method.read(name, training, EvalConfig.read(self.record.eval), self.origin, files)
 
     @cached_property
     def task(self) -> DataSource:
@@ -74,9 +75,9 @@ class StoredMethod:
 
     def _find_code(self, trusted: bool) -> dict[str, Path]:
         """The user's files as they were in training: the originals if unchanged, or else the run's copies."""
-        training, changes = self.entry["setup"], self.entry["eval"]["encoding"] or []
+        training, changes = self.record.setup, self.record.eval["encoding"] or []
         # From the kinds themselves, which are what would be imported.
-        choices = [training["task"], *as_list(training["encoding"]), *as_list(changes)]
+        choices = [training.task, *training.encoding, *as_list(changes)]
         names = sorted({file for choice in choices if (file := user_file(str(as_table(choice).get("kind"))))})
         if names and not trusted:
             raise InputError(
@@ -85,7 +86,7 @@ class StoredMethod:
             )
         files = {}
         for name in names:
-            wanted = self.entry["settings"]["code"].get(name, "")
+            wanted = self.record.settings["code"].get(name, "")
             places = (self.origin / Path(name).expanduser(), self.run.code / f"{wanted[:16]}.py")
             found = [place for place in places if place.is_file() and digest_of(place) == wanted]
             if not found:

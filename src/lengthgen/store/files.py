@@ -1,4 +1,4 @@
-"""Writes that either happen in full or not at all, and reads that explain damage."""
+"""Writes files in full or not at all, locks them, and explains those that cannot be read."""
 
 import hashlib
 import json
@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from lengthgen.errors import InputError
 
@@ -68,3 +70,17 @@ def slug(name: str) -> str:
         return name
     letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
     return "-".join([*re.findall(r"[a-z0-9]+", letters[:50]), digest(name)[:6]])
+
+
+@contextmanager
+def locked(path: Path, wait: float) -> Iterator[None]:
+    """Hold a lock file, or refuse if another command still holds it after `wait` seconds."""
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=wait)
+    except Timeout:
+        raise InputError(f"another lengthgen command is working in {path.parent}. Let it finish first.") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,92 +1,51 @@
-"""The records that a study stores, as plain data."""
+"""Converts between JSON and the dataclasses that describe what is stored.
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, Self
+A record's field names are the stored keys, so a field is never renamed, and a new one needs a default.
+"""
 
+from collections.abc import Callable
+from dataclasses import MISSING, Field, field, fields, is_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
 
-@dataclass
-class Mistake:
-    """A wrong response, up to its first wrong token."""
+from pydantic import TypeAdapter, ValidationError
 
-    prompt: str
-    agreed: str
-    expected: str
-    written: str
-    place: int
-    of: int
-    hard: bool
+from lengthgen.errors import InputError
 
-
-@dataclass
-class PositionBin:
-    """The mean loss of predictions made after seeing from `first` to `last` tokens."""
-
-    first: int
-    last: int
-    loss: float
-    tokens: int
+T = TypeVar("T")
 
 
-@dataclass
-class LengthScores:
-    """One model's scores at one length."""
-
-    length: int
-    second_length: int | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
-    examples: dict[str, int] = field(default_factory=dict)
-    out_of_range: str | None = None
-    """Why the model cannot take this length at all."""
-    baseline: float | None = None
-    """The headline metric of a model that ignores context."""
-    mistakes: list[Mistake] = field(default_factory=list)
-    positions: list[PositionBin] = field(default_factory=list)
-    diagnosis: dict[str, Any] | None = None
-
-    def add(self, metric: str, value: float, examples: int) -> None:
-        self.metrics[metric], self.examples[metric] = value, examples
-
-    @classmethod
-    def read(cls, record: dict[str, Any]) -> Self:
-        cell = cls(**record)
-        cell.mistakes = [Mistake(**entry) for entry in record["mistakes"]]
-        cell.positions = [PositionBin(**entry) for entry in record["positions"]]
-        return cell
+def optional(make_default: Callable[[], Any] = lambda: None) -> Any:
+    """Declare a field that is left out of the JSON while it has its default."""
+    return field(default_factory=make_default, metadata={"optional": True})
 
 
-@dataclass
-class RunScores:
-    """All that was measured on one run under one set of evaluation settings."""
-
-    settings: dict[str, Any]
-    cells: dict[tuple[int, int | None], LengthScores] = field(default_factory=dict)
-    certificate: dict[str, Any] | None = None
-
-    def dump(self) -> dict[str, Any]:
-        cells = sorted(self.cells.values(), key=lambda cell: (cell.second_length or 0, cell.length))
-        return {"settings": self.settings, "cells": list(map(asdict, cells)), "certificate": self.certificate}
-
-    @classmethod
-    def read(cls, record: dict[str, Any]) -> Self:
-        cells = {(cell.length, cell.second_length): cell for cell in map(LengthScores.read, record["cells"])}
-        return cls(record["settings"], cells, record["certificate"])
+def dump_record(value: Any) -> Any:
+    """Turn a record, or a list or dict of records, into plain data for JSON."""
+    if is_dataclass(value):
+        held = ((each, getattr(value, each.name)) for each in fields(value))
+        return {each.name: dump_record(item) for each, item in held if not _is_left_out(each, item)}
+    if isinstance(value, dict):
+        return {key: dump_record(item) for key, item in value.items()}
+    return [dump_record(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-RunState = Literal["waiting", "queued", "training", "evaluating", "stopped", "done", "diverged", "failed"]
+def load_record(kind: type[T], data: Any, file: Path) -> T:
+    """Turn the JSON of `file` into a record, or raise an `InputError` that names the key at fault."""
+    try:
+        return _adapter(kind).validate_python(data)  # type: ignore[arg-type]
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise InputError(": ".join(filter(None, [f"{file} is damaged", place, fault["msg"].lower()]))) from None
 
 
-@dataclass
-class RunStatus:
-    """Where a run stands."""
+def _is_left_out(declared: Field[Any], value: Any) -> bool:
+    make_default = declared.default_factory
+    return "optional" in declared.metadata and make_default is not MISSING and value == make_default()
 
-    state: RunState = "waiting"
-    step: int = 0
-    loss: float | None = None
-    seconds: float = 0.0
-    """Spent training so far."""
-    detail: str = ""
-    """The cause of a failure, or what is being scored."""
 
-    @property
-    def ended(self) -> bool:
-        return self.state in ("done", "diverged", "failed")
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)

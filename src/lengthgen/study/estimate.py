@@ -41,9 +41,7 @@ def estimate(plan: StudyPlan) -> tuple[list[TimeEstimate], float]:
                 task = plan.tasks[method.name]
                 if method.name not in rows:
                     scoring = _time_scoring(method, task, plan.device)
-                    rows[method.name] = TimeEstimate(
-                        method.name, 0, plan.entries[method.name]["parameters"], 0, scoring
-                    )
+                    rows[method.name] = TimeEstimate(method.name, 0, plan.records[method.name].parameters, 0, scoring)
                 rows[method.name].runs += 1
                 total += rows[method.name].scoring
             first, folder = run.methods[0], plan.folder.run(run.name)
@@ -61,7 +59,7 @@ def time_step(method: Method, task: DataSource, device: str) -> float:
     training, config = method.training, method.training.train
     rows = config.batch_size
     if device == "cpu":
-        rows = min(rows, max(_TIMED_TOKENS // training.extent.train_tokens, 1))
+        rows = min(rows, max(_TIMED_TOKENS // training.sizes.train_tokens, 1))
     parts = -(-config.accumulate * rows // config.batch_size)
     smaller = replace(training, train=config.model_copy(update={"batch_size": rows, "accumulate": parts}))
     trainer = smaller.trainer(task, 0, 0, device)

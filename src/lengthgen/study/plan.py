@@ -1,8 +1,9 @@
 """Turns a study file into checked methods and runs, and fits them to what a folder already holds."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import compress
 from operator import or_
 from typing import Any
 
@@ -20,7 +21,9 @@ from lengthgen.runs.spec import TrainingSpec
 from lengthgen.runs.stored import write_run
 from lengthgen.store.files import digest, slug
 from lengthgen.store.folders import StudyFolder
-from lengthgen.store.records import RunStatus
+from lengthgen.store.records import dump_record
+from lengthgen.store.run_records import RunStatus
+from lengthgen.store.study_records import MethodRecord, RunEntry, StudyManifest
 from lengthgen.study.file import MethodDraft, StudyFile, kept_values
 from lengthgen.tasks import DataSource
 from lengthgen.tasks.text.documents import list_skipped
@@ -55,7 +58,7 @@ class StudyPlan:
 
     def __init__(self, study: StudyFile, folder: StudyFolder, only: Sequence[str] | None, hardware: Hardware) -> None:
         self.study, self.folder, self.hardware, self.device = study, folder, hardware, hardware.device
-        self.entries: dict[str, dict[str, Any]] = {}
+        self.records: dict[str, MethodRecord] = {}
         """The manifest's methods, stored ones included."""
         self.runs: dict[str, PlannedRun] = {}
         self.tasks: dict[str, DataSource] = {}
@@ -72,17 +75,17 @@ class StudyPlan:
         self._study_runs = len(
             {(key, seeds) for name, key in self._keys.items() for seeds in study.methods[name].seeds}
         )
-        self.entries = dict(stored)
+        self.records = dict(stored)
         for name in chosen:
             self._add(name, all_unsized, stored)
         # In the file's order, then the methods that only earlier versions of the file had.
-        self.entries = {name: self.entries[name] for name in [*study.methods, *stored] if name in self.entries}
+        self.records = {name: self.records[name] for name in [*study.methods, *stored] if name in self.records}
 
     def pending(self) -> list[PlannedRun]:
         return [
             run
             for run in self.runs.values()
-            if not all(is_complete(self.folder.run(run.name), self.entries[method.name]) for method in run.methods)
+            if not all(is_complete(self.folder.run(run.name), self.records[method.name]) for method in run.methods)
         ]
 
     def requests(self) -> list[RunRequest]:
@@ -93,34 +96,33 @@ class StudyPlan:
 
     def notices(self) -> list[str]:
         """What the user should know before the runs start: outranked overrides, skipped files and warnings."""
-        warnings = [f"{name}: {warning}" for name in self.tasks for warning in self.entries[name]["warnings"]]
+        warnings = [f"{name}: {warning}" for name in self.tasks for warning in self.records[name].warnings]
         return [*kept_values(self.study), *self._skipped_files, *warnings]
 
     def threads(self, run: PlannedRun) -> int:
         """It depends on neither --jobs nor what is left to do, so neither can change a result."""
-        training, parameters = run.methods[0].training, self.entries[run.methods[0].name]["parameters"]
-        useful = parameters * training.train.batch_size * training.extent.train_tokens // _WORK_A_THREAD
+        training, parameters = run.methods[0].training, self.records[run.methods[0].name].parameters
+        useful = parameters * training.train.batch_size * training.sizes.train_tokens // _WORK_A_THREAD
         return training.train.threads or max(min(self.hardware.cores or count_cores() // self._study_runs, useful), 1)
 
     def commit(self) -> None:
         # The manifest first: a folder that has runs and no manifest would look like somebody else's.
-        self.folder.write_manifest({"name": self.study.name, "methods": self.entries})
+        self.folder.write_manifest(StudyManifest(self.study.name, self.records))
         for planned in self.runs.values():
             run = self.folder.run(planned.name)
-            entries = {
-                name: {key: value for key, value in entry.items() if key != "runs"}
-                for name, entry in self.entries.items()
-                if entry["stem"] == self.entries[planned.methods[0].name]["stem"]
+            records = {
+                name: replace(record, runs=[])
+                for name, record in self.records.items()
+                if record.stem == self.records[planned.methods[0].name].stem
             }
             sources = {name: path for method in planned.methods for name, path in method.sources().items()}
             write_run(
                 run,
-                entries,
-                planned.init_seed,
-                planned.data_seed,
-                self.study.origin,
-                self.threads(planned),
-                sources,
+                records,
+                seeds=(planned.init_seed, planned.data_seed),
+                origin=self.study.origin,
+                threads=self.threads(planned),
+                sources=sources,
             )
         pending = {planned.name for planned in self.pending()}
         for name in self.runs:
@@ -130,23 +132,23 @@ class StudyPlan:
                 run.drop_ticket()
                 run.write_status(replace(status, state="waiting" if name in pending else "done", detail=""))
 
-    def _read_stored(self, chosen: list[str]) -> dict[str, dict[str, Any]]:
+    def _read_stored(self, chosen: list[str]) -> dict[str, MethodRecord]:
         """The stored methods that have begun, each with the seeds that have."""
         folder = self.folder
         folder.refuse_if_foreign()
         if not folder.manifest_file.exists():
             return {}
         manifest = folder.manifest()
-        if manifest["name"] != self.study.name:
-            raise self._different(f'it is named "{manifest["name"]}", not "{self.study.name}"')
+        if manifest.name != self.study.name:
+            raise self._different(f'it is named "{manifest.name}", not "{self.study.name}"')
         stored = {}
-        for name, entry in manifest["methods"].items():
-            folders = [folder.run(seeds["run"]) for seeds in entry["runs"]]
+        for name, record in manifest.methods.items():
+            folders = [folder.run(seeds.run) for seeds in record.runs]
             # A method with nothing to lose may be redefined. One that is not being run keeps its bad news.
             news = () if name in chosen else ("diverged", "failed") if name in self.study.methods else ("diverged",)
             if any(run.holds_results() or run.in_use() or run.status().state in news for run in folders):
                 begun = [run.holds_results() or run.status().state != "waiting" for run in folders]
-                stored[name] = entry | {"runs": [s for s, keep in zip(entry["runs"], begun, strict=True) if keep]}
+                stored[name] = replace(record, runs=list(compress(record.runs, begun)))
         return stored
 
     def _different(self, why: str) -> InputError:
@@ -179,10 +181,10 @@ class StudyPlan:
                 test = reduce(or_, map(task.footprint, corners))
             return _UnsizedMethod(draft, replace(training, data=data), evaluator.config, task, train, test)
 
-    def _share_windows(self, all_unsized: dict[str, _UnsizedMethod], stored: dict[str, dict[str, Any]]) -> None:
+    def _share_windows(self, all_unsized: dict[str, _UnsizedMethod], stored: dict[str, MethodRecord]) -> None:
         """Methods on one corpus are scored on the same targets, whatever lengths each asks for."""
         contexts: dict[str, int] = {}
-        known = [(entry["setup"]["data"], entry["eval"]["context"]) for entry in stored.values()]
+        known = [(record.setup.data, record.eval["context"]) for record in stored.values()]
         for data, context in known + [
             (unsized.training.data, unsized.eval.context) for unsized in all_unsized.values()
         ]:
@@ -192,57 +194,57 @@ class StudyPlan:
             if unsized.training.data:
                 unsized.eval = unsized.eval.model_copy(update={"context": contexts[unsized.training.data["digest"]]})
 
-    def _require_same_study(self, all_unsized: dict[str, _UnsizedMethod], stored: dict[str, dict[str, Any]]) -> None:
-        kinds = {entry["setup"]["task"]["kind"] for entry in stored.values()}
+    def _require_same_study(self, all_unsized: dict[str, _UnsizedMethod], stored: dict[str, MethodRecord]) -> None:
+        kinds = {record.setup.task["kind"] for record in stored.values()}
         if stored and not kinds & {unsized.training.task.kind for unsized in all_unsized.values()}:
             raise self._different(f"its task is {', '.join(sorted(kinds))}")
         if stored and not stored.keys() & all_unsized.keys():
             raise self._different(f"its methods are {shorten(', '.join(stored))}")
 
-    def _add(self, name: str, all_unsized: dict[str, _UnsizedMethod], stored: dict[str, dict[str, Any]]) -> None:
+    def _add(self, name: str, all_unsized: dict[str, _UnsizedMethod], stored: dict[str, MethodRecord]) -> None:
         unsized, sharing = all_unsized[name], [other for other, key in self._keys.items() if key == self._keys[name]]
         if name in stored and (difference := self._difference(unsized, stored[name])):
             raise self._different(f'method "{name}" was trained with {difference}')
         twin = stored.get(name) or next((e for e in stored.values() if not self._difference(unsized, e)), None)
         if twin is not None:
-            stem, sized_for = twin["stem"], _footprint(twin)
+            stem, sized_for = twin.stem, _sized_for(twin)
         else:
             stem, sized_for = slug(sharing[0]), reduce(or_, (all_unsized[other].test for other in sharing))
-            if any(entry["stem"] == stem for entry in stored.values()):
+            if any(record.stem == stem for record in stored.values()):
                 stem += f"-{self._keys[name][:6]}"
 
         with self.study.blame(unsized.draft):
             training = unsized.training.settle(unsized.train, sized_for)
             reached = training.ids.build().highest(unsized.test, training=False)
-            training = replace(training, extent=replace(training.extent, test_id=max(reached, training.extent.test_id)))
+            training = replace(training, sizes=replace(training.sizes, test_id=max(reached, training.sizes.test_id)))
             method = Method.read(name, training, unsized.eval, self.study.origin)
-            entry = method.describe(unsized.task)
-            check_training(training, entry["parameters"], self.hardware)
+            record = method.record(unsized.task)
+            check_training(training, record.parameters, self.hardware)
             if training.train.tensorboard:
                 require_extra("tensorboard", "tensorboard", "train.tensorboard")
             check_tests(training, unsized.test, unsized.eval.examples, self.device)
-        earlier = [(run["init_seed"], run["data_seed"]) for run in stored.get(name, {}).get("runs", [])]
+        earlier = [(run.init_seed, run.data_seed) for run in stored[name].runs] if name in stored else []
         runs = []
         for init, data in sorted({*earlier, *unsized.draft.seeds}):
             run = f"{stem}-seed{init}" if init == data else f"{stem}-init{init}-data{data}"
             self.runs.setdefault(run, PlannedRun(run, init, data)).methods.append(method)
-            runs.append({"init_seed": init, "data_seed": data, "run": run})
+            runs.append(RunEntry(init, data, run))
         self.tasks[name] = unsized.task
-        self.entries[name] = entry | {"stem": stem, "sized_for": asdict(sized_for), "runs": runs}
+        self.records[name] = replace(record, stem=stem, sized_for=dump_record(sized_for), runs=runs)
 
-    def _difference(self, unsized: _UnsizedMethod, entry: dict[str, Any]) -> str | None:
+    def _difference(self, unsized: _UnsizedMethod, record: MethodRecord) -> str | None:
         """How a stored method's training differs from this one's, if it does."""
-        record = entry["setup"]
-        for name in {*record["code"], *unsized.training.sources()}:
+        trained = record.setup
+        for name in {*trained.code, *unsized.training.sources()}:
             source = unsized.training.sources().get(name)
-            if source is None or name not in record["code"]:
+            if source is None or name not in trained.code:
                 return f"{name}" if source is None else f"no {name}"
-            if record["code"][name] != digest_of(source):
+            if trained.code[name] != digest_of(source):
                 return f"an earlier version of {name}"
         # Read again, so that options added by a later release take their defaults on both sides.
-        before = dict(leaves(TrainingSpec.restore(record, self.study.origin, unsized.training.sources()).identity()))
+        before = dict(leaves(TrainingSpec.restore(trained, self.study.origin, unsized.training.sources()).identity()))
         try:
-            now = dict(leaves(unsized.training.settle(unsized.train, _footprint(entry)).identity()))
+            now = dict(leaves(unsized.training.settle(unsized.train, _sized_for(record)).identity()))
         except InputError:
             now = dict(leaves(unsized.training.identity()))
         for key in [*before, *now]:
@@ -254,8 +256,9 @@ class StudyPlan:
         return None
 
 
-def _footprint(entry: dict[str, Any]) -> InputBounds:
-    return InputBounds(**entry["sized_for"] | {"places": tuple(entry["sized_for"]["places"])})
+def _sized_for(record: MethodRecord) -> InputBounds:
+    bounds = InputBounds(**record.sized_for)
+    return replace(bounds, places=tuple(bounds.places))
 
 
 def _select(study: StudyFile, only: Sequence[str] | None) -> list[str]:

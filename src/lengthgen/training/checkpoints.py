@@ -3,9 +3,8 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,7 +13,9 @@ from torch import Tensor
 
 from lengthgen.errors import InputError
 from lengthgen.store.files import write_bytes
-from lengthgen.store.folders import RunFolder
+from lengthgen.store.records import dump_record, load_record
+from lengthgen.store.run_folder import RunFolder
+from lengthgen.store.run_records import LogEntry
 from lengthgen.training.step import Trainer
 
 
@@ -24,7 +25,7 @@ class TrainingHistory:
 
     step: int = 0
     seconds: float = 0.0
-    log: list[dict[str, Any]] = field(default_factory=list)
+    log: list[LogEntry] = field(default_factory=list)
     recent: list[float] = field(default_factory=list)
     """The losses since the last entry of the log."""
 
@@ -66,7 +67,7 @@ def save_checkpoint(run: RunFolder, trainer: Trainer, history: TrainingHistory) 
     tensors = {f"model/{name}": value for name, value in trainer.decoder.state_dict().items()}
     for number, state in trainer.optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{number}/{name}": value for name, value in state.items()}
-    write_tensors(run.checkpoint(history.step), tensors, json.dumps(asdict(history)))
+    write_tensors(run.checkpoint(history.step), tensors, json.dumps(dump_record(history)))
     for old in [file for file in run.checkpoints() if file < run.checkpoint(history.step)][1:]:
         old.unlink()
 
@@ -76,7 +77,7 @@ def restore_checkpoint(run: RunFolder, trainer: Trainer, notice: Callable[[str],
     for file in run.checkpoints():
         try:
             tensors, note = read_tensors(file)
-            history = TrainingHistory(**json.loads(note or "{}"))
+            history = load_record(TrainingHistory, json.loads(note or "{}"), file)
             if not history.step:
                 raise InputError(f"{file} is damaged: it has no step")
         except InputError as error:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from threading import Event
-from typing import Any
 
 from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator, evaluator_for
-from lengthgen.store.folders import RunFolder
+from lengthgen.store.run_folder import RunFolder
+from lengthgen.store.run_records import LogEntry
 from lengthgen.tasks import DataSource
 from lengthgen.training.checkpoints import TrainingHistory, restore_checkpoint, save_checkpoint, write_tensors
 from lengthgen.training.config import TrainConfig
@@ -103,14 +103,12 @@ class TrainingLoop:
         track = self.tracking is not None and (last or step % (config.track_every or max(config.steps // 20, 1)) == 0)
         if not (track or last or step % max(config.steps // _LOG_ENTRIES, 1) == 0):
             return
-        entry: dict[str, Any] = {"step": step, "loss": sum(history.recent) / len(history.recent)}
-        entry["learning_rate"] = config.rate_at(step - 1)
+        entry = LogEntry(step, sum(history.recent) / len(history.recent), config.rate_at(step - 1))
         if track and self.tracking is not None and self.group.is_main:
             model = DecoderPredictor(self.trainer.decoder.eval(), self.trainer.scheme)
-            entry["scores"] = {}
             for length in self.tracking.lengths:
                 with suppress(OutOfRangeError):
-                    entry["scores"][str(length)] = self.tracking.quick_score(model, length)
+                    entry.scores[str(length)] = self.tracking.quick_score(model, length)
         history.log.append(entry)
         history.recent.clear()
         if self.board is not None:

@@ -2,13 +2,14 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+
+from lengthgen.store.run_records import LogEntry
 
 
 class TensorBoardLog:
     """It is written anew from the log at every start, so a resumed run shows no step twice."""
 
-    def __init__(self, folder: Path, log: list[dict[str, Any]]) -> None:
+    def __init__(self, folder: Path, log: list[LogEntry]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         shutil.rmtree(folder, ignore_errors=True)
@@ -16,11 +17,11 @@ class TensorBoardLog:
         for entry in log:
             self.add(entry)
 
-    def add(self, entry: dict[str, Any]) -> None:
-        values = {f"train/{name}": entry[name] for name in ("loss", "learning_rate")}
-        values |= {f"length/{length}": score for length, score in entry.get("scores", {}).items()}
+    def add(self, entry: LogEntry) -> None:
+        values = {"train/loss": entry.loss, "train/learning_rate": entry.learning_rate}
+        values |= {f"length/{length}": score for length, score in entry.scores.items()}
         for name, value in values.items():
-            self._writer.add_scalar(name, value, entry["step"])
+            self._writer.add_scalar(name, value, entry.step)
 
     def close(self) -> None:
         self._writer.close()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,12 +13,13 @@ from lengthgen.evaluation.decoding import decode
 from lengthgen.evaluation.predictor import DecoderPredictor
 from lengthgen.ids import IdScheme
 from lengthgen.model import Decoder
-from lengthgen.tasks import Columns, DataSource, Sequences, Size, Task
+from lengthgen.store.run_records import Certificate, Counterexample
+from lengthgen.tasks import DataSource, Sequences, Size, Task
+from lengthgen.verify.conditions import check_conditions
 from lengthgen.verify.contexts import Context, ContextWindow, contexts_of, enumerate_contexts
 
 LEAST_MARGIN = 0.05
 MARGIN_OVER_ROUNDING = 1000
-_WIDEST_WINDOW = 8
 _ROWS = 1024
 
 _ASSUMPTIONS = [
@@ -30,39 +31,7 @@ _ASSUMPTIONS = [
 ]
 
 
-def check_conditions(decoder: Decoder, scheme: IdScheme, task: DataSource) -> tuple[Columns, ContextWindow]:
-    """Refuse a model whose output is not a function of finitely many contexts."""
-    machine = task.columns() if isinstance(task, Task) else None
-    bound = [type(part).__name__ for part in decoder.chains[0].parts() if not part.length_free]
-    reach = decoder.pattern.id_range
-    reasons = [
-        reason
-        for failed, reason in (
-            (machine is None, "its task, in this format, declares no state machine of columns"),
-            (
-                len(decoder.blocks) > 1,
-                f"it has {len(decoder.blocks)} layers, and only one keeps a context local",
-            ),
-            (
-                bound,
-                f'its encoding ({", ".join(bound)}) sees the position or the distance to BOS; use "offset-table"',
-            ),
-            (reach is None, 'its attention is not bounded by ID; use the "id-window" pattern'),
-            (reach and sum(reach) >= _WIDEST_WINDOW, f"its window spans more than {_WIDEST_WINDOW} IDs"),
-            (
-                not scheme.keeps_places(),
-                'its IDs are not the task\'s own; use ids = "coupled" with test_start = 1',
-            ),
-            (decoder.chains[0].shape.levels > 1, "its IDs have several levels"),
-        )
-        if failed
-    ]
-    if reasons or machine is None or reach is None:
-        raise InputError(f"this model cannot be certified: {'; '.join(reasons)}")
-    return machine, ContextWindow(*reach, decoder.pattern.sinks)
-
-
-def certify(decoder: Decoder, scheme: IdScheme, task: DataSource) -> dict[str, Any]:
+def certify(decoder: Decoder, scheme: IdScheme, task: DataSource) -> Certificate:
     """Run the model on a real example of every context."""
     machine, window = check_conditions(decoder, scheme, task)
     assert isinstance(task, Task)
@@ -98,23 +67,23 @@ def certify(decoder: Decoder, scheme: IdScheme, task: DataSource) -> dict[str, A
     margins = _margins(torch.stack(list(logits.values())), [task.codes[context.expected] for context in logits])
     failing = [source[context] for context, margin in zip(logits, margins, strict=True) if not margin >= required]
     wrong = [source[context] for context, margin in zip(logits, margins, strict=True) if not margin > 0]
-    certificate: dict[str, Any] = {
-        "certified": not failing,
-        "contexts": len(logits),
-        "failing_contexts": len(failing),
-        "smallest_margin": float(np.min(margins)),
-        "required_margin": required,
-        "rounding": rounding,
-        "window": vars(window),
-    }
+    certificate = Certificate(
+        certified=not failing,
+        contexts=len(logits),
+        failing_contexts=len(failing),
+        smallest_margin=float(np.min(margins)),
+        required_margin=required,
+        rounding=rounding,
+        window=vars(window),
+    )
     if failing:
         problem = (wrong or failing)[0]
         example = examples[problem]
         expected, decoded = ("".join(task.spell(x)) for x in (example.tokens[example.target], decode(single, example)))
-        return certificate | {"counterexample": {"problem": problem, "expected": expected, "decoded": decoded}}
+        return replace(certificate, counterexample=Counterexample(problem, expected, decoded))
     _cross_check(single, task, window, logits, required)
     claim = f"Greedy decoding writes exactly the right response and EOS for {machine.inputs}, at every length."
-    return certificate | {"claim": claim, "assumptions": _ASSUMPTIONS}
+    return replace(certificate, claim=claim, assumptions=_ASSUMPTIONS)
 
 
 @torch.inference_mode()

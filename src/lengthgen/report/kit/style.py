@@ -67,12 +67,12 @@ def look(index: int) -> dict[str, Any]:
     }
 
 
-def single(names: Sequence[str], looks: Sequence[int] | None = None) -> tuple[Figure, Axes]:
-    """One plot, with a legend of these methods at its right. `looks` numbers them, if not from 0."""
+def single(names: Sequence[str], looks: Sequence[int]) -> tuple[Figure, Axes]:
+    """Make a figure of one plot, with a legend at its right. `looks` has the number of each name's line."""
     labels = [shorten(name, 36) for name in names]
     figure = Figure(figsize=(5.2 + 0.07 * max(map(len, labels)), max(3.3, 0.2 * len(names))))
     figure.legend(
-        [Line2D([], [], **look(n)) for n in looks or range(len(names))],
+        [Line2D([], [], **look(n)) for n in looks],
         labels,
         loc="outside right upper",
         handlelength=3,
@@ -138,7 +138,7 @@ def score_axis(axes: Axes, values: Sequence[float], bounded: bool) -> None:
 def mark_training(axes: Axes, lengths: set[int], named: bool = True) -> None:
     for length in lengths:
         axes.axvline(length, color="0.45", linestyle=":", linewidth=1, zorder=0)
-    if named:
+    if named and lengths:
         text = "training length" + "s" * (len(lengths) > 1)
         axes.annotate(
             text,

@@ -1,0 +1,1 @@
+"""The tables, figures, page and CSV files that the reports of studies and probes are both made of."""

@@ -1,0 +1,124 @@
+"""The records that a probe stores: its measurements, and its manifest, probe.json."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from lengthgen.store.records import dump_record, load_record, optional
+from lengthgen.store.run_records import DiagnosisRecord, PositionBin
+
+
+@dataclass
+class LossValues:
+    """The loss on the targets of one passage."""
+
+    loss: float
+    bytes: int
+    """The bytes of text that the targets cover."""
+    positions: list[PositionBin]
+
+    @property
+    def comparable_loss(self) -> float:
+        """The loss, with NaN, as from an overflow in 16 bits, counted as infinite."""
+        return math.inf if math.isnan(self.loss) else self.loss
+
+
+@dataclass
+class RetrievalValues:
+    """For each question of one prompt, whether the model's answer is right, and the right answer's log-probability."""
+
+    right: list[bool]
+    log_probability: list[float]
+
+
+@dataclass
+class OutOfRange:
+    """Why the model cannot take an input at all."""
+
+    out_of_range: str
+
+
+Values = LossValues | RetrievalValues | DiagnosisRecord | OutOfRange
+
+
+@dataclass
+class Cost:
+    """What one measurement took."""
+
+    memory: int | None
+    """The peak in bytes, on the GPU or of the whole process. It is None where the system hides it."""
+    seconds: float
+
+
+@dataclass
+class Measurement:
+    """What was measured on one input, and at what cost. It is stored as one flat table."""
+
+    values: Values
+    cost: Cost
+
+    def dump(self) -> dict[str, Any]:
+        return dump_record(self.values) | dump_record(self.cost)
+
+    @classmethod
+    def load(cls, table: Any, file: Path) -> Self:
+        return load_record(cls, {"values": table, "cost": table}, file)
+
+
+@dataclass
+class Placement:
+    """Where a measurement belongs in the report. One measurement may serve several methods."""
+
+    measure: Literal["screening", "loss", "retrieval", "control", "diagnosis"]
+    method: str
+    length: int
+    task: str = optional(str)
+    trial: int | None = optional()
+    depths: list[int] = optional(list)
+
+
+@dataclass
+class ProbeIdentity:
+    """What all measurements in one folder have in common: digests of the weights and the text, and the dtype."""
+
+    weights: str
+    dtype: str
+    corpus: str
+
+
+@dataclass
+class ExtensionRecord:
+    """An extension method as a probe applied it."""
+
+    settings: dict[str, Any]
+    sees_all: bool
+    follows_length: bool
+    """Its settings follow each input's own length."""
+    rope_parameters: dict[str, Any] | None
+    """The config entry with which transformers does the same by itself, if there is one."""
+
+
+@dataclass
+class ProbeManifest:
+    """The contents of probe.json. The last three fields are filled in when the probe ends."""
+
+    model: str
+    architecture: str
+    identity: ProbeIdentity
+    text: str
+    claimed: int | None
+    """The trained length that the model's config gives."""
+    trained: int
+    lengths: list[int]
+    reference: int
+    """The length that short inputs and truncation are measured at."""
+    targets: int
+    methods: dict[str, ExtensionRecord]
+    notes: list[str]
+    versions: dict[str, str]
+    device: str
+    shown: list[str] = optional(list)
+    chosen: str | None = None
+    results: list[dict[str, Any]] | None = optional()
+    """Each `Placement` with its `Measurement`, as one flat table."""

@@ -1,0 +1,191 @@
+"""The records that a run stores about its training and its measurements."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Literal
+
+from lengthgen.store.records import optional
+
+
+@dataclass
+class Mistake:
+    """A wrong response, up to its first wrong token."""
+
+    prompt: str
+    agreed: str
+    expected: str
+    written: str
+    place: int
+    of: int
+    hard: bool
+
+
+@dataclass
+class PositionBin:
+    """The mean loss of predictions made after seeing from `first` to `last` tokens."""
+
+    first: int
+    last: int
+    loss: float
+    tokens: int
+
+
+@dataclass
+class DiagnosisRecord:
+    """One model's receptive field and attention statistics at one length. Its curves are sampled at `steps`."""
+
+    tokens: int
+    examples: int
+    skip_first: bool
+    fields: dict[str, int]
+    """The fewest recent tokens that hold "50", "90" and "99" percent of the gradient."""
+    first_token_share: float
+    theoretical_field: int
+    resolution: list[list[float]]
+    """By layer and head."""
+    reading: str
+    steps: list[int]
+    cumulative_gradient: list[float | None]
+    mean_score: list[list[float | None]]
+    """By layer."""
+    entropy: list[list[float | None]]
+    """By layer."""
+
+    @property
+    def mean_resolution(self) -> float:
+        return fmean(value for layer in self.resolution for value in layer)
+
+
+@dataclass
+class HeadWeights:
+    """One head's attention weights, by query and key. Layers and heads count from 1."""
+
+    layer: int
+    head: int
+    weights: list[list[float]]
+
+
+@dataclass
+class AttentionMaps:
+    """The attention weights of the first heads on one example, with its tokens and IDs."""
+
+    tokens: list[str]
+    ids: list[list[int]]
+    heads: list[HeadWeights]
+
+
+@dataclass
+class RunDiagnosis(DiagnosisRecord):
+    """A trained run's diagnosis, with the request that it answers."""
+
+    examples_asked: int
+    maps: AttentionMaps | None
+
+
+@dataclass
+class Counterexample:
+    """A short problem on which a model is wrong, or right by too small a margin."""
+
+    problem: str
+    expected: str
+    decoded: str
+
+
+@dataclass
+class Certificate:
+    """The outcome of running a model on every context: a claim with its assumptions, or a counterexample."""
+
+    certified: bool
+    contexts: int
+    failing_contexts: int
+    smallest_margin: float
+    required_margin: float
+    rounding: float
+    """The largest difference between the logits in float32 and in float64."""
+    window: dict[str, int]
+    counterexample: Counterexample | None = optional()
+    claim: str = optional(str)
+    assumptions: list[str] = optional(list)
+    method: str = ""
+    task: dict[str, Any] = field(default_factory=dict)
+    weights_sha256: str = ""
+
+
+@dataclass
+class LengthScores:
+    """One model's scores at one length."""
+
+    length: int
+    second_length: int | None = None
+    metrics: dict[str, int | float] = field(default_factory=dict)
+    examples: dict[str, int] = field(default_factory=dict)
+    out_of_range: str | None = None
+    """Why the model cannot take this length at all."""
+    baseline: float | None = None
+    """The headline metric of a model that ignores context."""
+    mistakes: list[Mistake] = field(default_factory=list)
+    positions: list[PositionBin] = field(default_factory=list)
+    diagnosis: RunDiagnosis | None = None
+
+    def add(self, metric: str, value: float, examples: int) -> None:
+        self.metrics[metric], self.examples[metric] = value, examples
+
+
+@dataclass
+class RunScores:
+    """All that was measured on one run under one set of evaluation settings."""
+
+    settings: dict[str, Any]
+    cells: dict[tuple[int, int | None], LengthScores] = field(default_factory=dict)
+    certificate: Certificate | None = None
+
+
+@dataclass
+class ScoresFile:
+    """`RunScores` as they are stored, with the cells in a list."""
+
+    settings: dict[str, Any]
+    cells: list[LengthScores]
+    certificate: Certificate | None
+
+
+@dataclass
+class LogEntry:
+    """One line of a run's training log."""
+
+    step: int
+    loss: float
+    """The mean since the entry before."""
+    learning_rate: float
+    scores: dict[str, float] = optional(dict)
+    """The headline metric at each tracked length."""
+
+
+@dataclass
+class SlurmTicket:
+    """Names the Slurm job that a run was given to."""
+
+    job: str
+    name: str
+    path: str
+    """The run's folder at that time. A copy of the folder has another, and so no job."""
+
+
+RunState = Literal["waiting", "queued", "training", "evaluating", "stopped", "done", "diverged", "failed"]
+
+
+@dataclass
+class RunStatus:
+    """Where a run stands."""
+
+    state: RunState = "waiting"
+    step: int = 0
+    loss: float | None = None
+    seconds: float = 0.0
+    """Spent training so far."""
+    detail: str = ""
+    """The cause of a failure, or what is being scored."""
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("done", "diverged", "failed")

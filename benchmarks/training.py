@@ -12,7 +12,6 @@ from torch.nn.functional import cross_entropy
 from x_transformers import Decoder, TransformerWrapper
 
 from lengthgen.runs.spec import TrainingSpec
-from lengthgen.training.step import Trainer
 
 BATCH, STEPS = 100, 3
 
@@ -25,10 +24,10 @@ def ours(one_length=False):
         "model": {"layers": 1, "heads": 4, "width": 512, "feed_forward": 2048},
         "train": {"batch_size": BATCH, "learning_rate": 1e-4},
     }
-    setup = TrainingSpec.read(table, Path())
-    task = setup.task.build()
-    setup = setup.settle(task.footprint(None), task.footprint(None))
-    return Trainer(setup.build(task.vocabulary), task, setup.ids.build(), setup.train, 0, 0)
+    spec = TrainingSpec.read(table, Path())
+    task = spec.task.build()
+    spec = spec.settle(task.footprint(None), task.footprint(None))
+    return spec.trainer(task, 0, 0)
 
 
 def peer(source):

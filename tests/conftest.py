@@ -1,71 +1,19 @@
-import io
+import shutil
 import sys
-import time
-from contextlib import redirect_stderr, redirect_stdout
-from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import torch
 from hypothesis import settings
 
-import lengthgen as lg
-from lengthgen.cli import invoke
+from lengthgen.execution import local, pool
+from tests.support.commands import command, write_study
+from tests.support.in_process import run_in_this_process
+from tests.support.studies import ADDITION
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-
-ROOT = Path(__file__).parent.parent
-EXAMPLES = ROOT / "examples"
-TINY = """
-seeds = 2
-[model]
-layers = 1
-heads = 2
-width = 16
-feed_forward = 16
-[train]
-steps = 12
-batch_size = 8
-checkpoint_every = 5
-[eval]
-examples = 6
-"""
-
-
-class Outcome(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-
-def command(*arguments, stdin=b""):
-    """The command line, in this process."""
-    out, err, original = io.StringIO(), io.StringIO(), sys.stdin
-    sys.stdin = io.TextIOWrapper(io.BytesIO(stdin))
-    try:
-        with redirect_stdout(out), redirect_stderr(err):
-            code = invoke([str(argument) for argument in arguments])
-    finally:
-        sys.stdin = original
-    return Outcome(code, out.getvalue(), err.getvalue())
-
-
-def write_study(folder, text, base=TINY, name="study.toml"):
-    (folder / name).write_text(base + text, encoding="utf-8")
-    return folder / name
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
+sys.set_int_max_str_digits(0)
 
 
 @pytest.fixture(autouse=True)
@@ -73,9 +21,27 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_workers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(local, "run_in_workers", run_in_this_process)
+        yield
+
+
+@pytest.fixture
+def real_workers(monkeypatch):
+    monkeypatch.setattr(local, "run_in_workers", pool.run_in_workers)
+
+
 @pytest.fixture(scope="session")
-def adder(tmp_path_factory):
-    """One seed of the certified-addition recipe, really trained."""
-    out = tmp_path_factory.mktemp("adder")
-    lg.run("certified-addition", ["seeds=[0]", "eval.lengths=[10,100]"], out=out, device="cpu")
-    return out / "runs" / "local-coupling-seed0"
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    outcome = command("run", write_study(folder, ADDITION), "--out", folder / "out", "--device", "cpu")
+    assert outcome.code == 0, outcome.err
+    return folder, outcome
+
+
+@pytest.fixture
+def study(finished, tmp_path):
+    """A moved copy of the finished study."""
+    return shutil.copytree(finished[0], tmp_path / "a copy é")

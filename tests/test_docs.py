@@ -5,12 +5,12 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
 
 from lengthgen.devices import Hardware
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
 from lengthgen.study.plan import StudyPlan
+from tests.support.commands import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -6,11 +6,11 @@ import sys
 import zipfile
 
 import pytest
-from conftest import ROOT, command
 from hatchling.builders.wheel import WheelBuilder
 
 import lengthgen as lg
 from lengthgen import errors
+from tests.support.commands import ROOT, command
 
 
 def test_the_wheel_is_whole_and_runs_a_recipe(tmp_path):

@@ -8,9 +8,10 @@ import sys
 
 import pytest
 import torch
-from conftest import command
-from promises.pinned import STORED, pinned
 from safetensors.torch import load_file
+
+from tests.support.commands import command
+from tests.support.pinned import STORED, pinned
 
 SAMPLE = STORED / "half-finished-format-1"
 

@@ -5,7 +5,6 @@ import json
 from typing import Literal, get_args, get_origin
 
 import pytest
-from promises.pinned import pinned
 
 import lengthgen as lg
 from lengthgen.attention import Shape, Tile, Tokens
@@ -19,6 +18,7 @@ from lengthgen.spec import StudySizes
 from lengthgen.study.file import read_study
 from lengthgen.theory.curves import ScoreCurve
 from lengthgen.workflow import Results
+from tests.support.pinned import pinned
 
 # Objects that a program gets from the library, or that its hooks are given. It never builds them.
 HANDED = {

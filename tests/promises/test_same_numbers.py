@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from promises.pinned import STORED, pinned
 
 from lengthgen.evaluation import EvalConfig, evaluator_for
 from lengthgen.evaluation.predictor import Prediction
 from lengthgen.ids import IDS
 from lengthgen.runs.spec import TrainingSpec
 from lengthgen.tasks import TASKS, Size
+from tests.support.pinned import STORED, pinned
 
 TEXT = {"kind": "text", "path": str(STORED / "format-1/corpus.txt"), "train_length": 12}
 BATCHES = {
@@ -45,11 +45,11 @@ STEPS = 12
 def trainer_for(table, corpora):
     model = {"width": 16, "heads": 2} | table.get("model", {})
     train = {"steps": STEPS, "batch_size": 8, "learning_rate": 1e-2, "warmup": 2} | table.get("train", {})
-    setup = TrainingSpec.read(table | {"model": model, "train": train}, STORED / "half-finished-format-1")
-    task = setup.task.build()
+    spec = TrainingSpec.read(table | {"model": model, "train": train}, STORED / "half-finished-format-1")
+    task = spec.task.build()
     task.prepare(Path(), corpora)
-    setup = setup.settle(task.footprint(None), task.footprint(Size(16)))
-    return setup.trainer(task, 3, 5)
+    spec = spec.settle(task.footprint(None), task.footprint(Size(16)))
+    return spec.trainer(task, 3, 5)
 
 
 def digest(batches):

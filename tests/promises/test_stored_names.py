@@ -4,14 +4,14 @@ import json
 import random
 
 import torch
-from conftest import command
-from promises.pinned import STORED, pinned
-from tiny_models import byte_tokenizer, tiny
 
 from lengthgen.devices import Hardware
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
 from lengthgen.study.plan import StudyPlan
+from tests.support.commands import command
+from tests.support.pinned import STORED, pinned
+from tests.support.tiny_models import byte_tokenizer, tiny
 
 ENCODINGS = """none learned sinusoidal rope xpos alibi t5 kerple-log kerple-power sandwich smoothed-sandwich fire
     offset-table forgetting log-n""".split()  # noqa: SIM905
@@ -45,8 +45,8 @@ def score_files(folder):
     (folder / "study.toml").write_text(STUDY, "utf-8")
     out = StudyFolder(folder / "out")
     plan, found = StudyPlan(read_study(folder / "study.toml"), out, None, Hardware("cpu")), {}
-    for name, entry in plan.records.items():
-        files = [out.run(seeds["run"])._scores_file(entry["settings"]) for seeds in entry["runs"]]
+    for name, record in plan.records.items():
+        files = [out.run(seeds.run).scores_file(record.settings) for seeds in record.runs]
         found[name] = [file.relative_to(out.path).as_posix() for file in files]
     return found | {"the corpus": [path.name for path in (folder / "out/corpus").iterdir() if path.is_dir()]}
 

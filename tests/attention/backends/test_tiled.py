@@ -1,0 +1,108 @@
+"""The work and the memory of the tiled backend, and what it may skip."""
+
+import math
+
+import pytest
+import torch
+
+import lengthgen as lg
+from lengthgen.attention import plan_and_attend
+from lengthgen.attention.backends.tiled import kernels
+from lengthgen.verify.contract import SMALL
+from tests.support import formulas
+
+
+def test_a_learned_bias_gets_its_gradient():
+    t5 = lg.encoding("t5", heads=1, head_dim=1)
+    torch.nn.init.zeros_(t5.table)
+    out = lg.attend(torch.zeros(1, 1, 1, 1), torch.zeros(1, 1, 2, 1), torch.arange(2.0).view(1, 1, 2, 1), t5)
+    out.sum().backward()
+    assert out.item() == 0.5
+    assert t5.table.grad[0, :3].tolist() == [0.25, -0.25, 0]
+
+
+@pytest.mark.parametrize("case", ["rope", "xpos", "alibi", "sandwich"])
+def test_the_end_of_a_million_real_tokens(case):
+    options, rule = (
+        formulas.CASES[case] | ({"scale_base": 512} if case == "xpos" else {}),
+        {"kind": "window", "size": 8},
+    )
+    encoding = lg.encoding(options, heads=1, head_dim=4)
+    q, k, v = torch.randn(3, 1, 1, 10**6, 4)
+    found = lg.attend(q[:, :, -20_000:], k, v, encoding, lg.pattern(rule))[0, :, -8:]
+    tail = (x[0, :, -16:].double() for x in (q, k, v))
+    wanted = formulas.attention(options, encoding, rule, *tail, ids=torch.arange(16))[:, -8:]
+    torch.testing.assert_close(found.double(), wanted, atol=1e-5, rtol=0)
+
+
+def spy_on_keys(monkeypatch):
+    """Counts the pairs that reach the fused kernel."""
+    pairs, fused = [], kernels.fused
+
+    def counting(q, k, *rest):
+        pairs.append(q.shape[:3].numel() * k.shape[2])
+        return fused(q, k, *rest)
+
+    monkeypatch.setattr(kernels, "fused", counting)
+    return pairs
+
+
+def test_alibi_skips_far_keys_and_loses_nothing(monkeypatch):
+    n, pairs = 1500, spy_on_keys(monkeypatch)
+    q, k, v = torch.randn(3, 1, 2, n, 8)
+    encoding, bias = lg.encoding("alibi", heads=2, head_dim=8, equal=0), torch.arange(n) - torch.arange(n)[:, None]
+
+    def check():
+        scores = (q.double() @ k.double().mT / 8**0.5 + bias).masked_fill(bias > 0, -math.inf)
+        torch.testing.assert_close(
+            lg.attend(q, k, v, encoding).double(), scores.softmax(-1) @ v.double(), atol=2e-3, rtol=0
+        )
+
+    check()
+    assert sum(pairs) < 0.6 * n * n
+    # A far key that matches strongly enough outweighs the steepest bias, and must not be skipped.
+    q[0, 0, -1], k[0, 0, 0] = 25, 25
+    check()
+    torch.testing.assert_close(lg.attend(q, k, v, encoding)[0, 0, -1], v[0, 0, 0])
+
+
+def test_what_the_backward_pass_skips_is_below_rounding():
+    n = 700
+    inputs, bias = torch.randn(3, 1, 2, n, 8), torch.arange(n) - torch.arange(n)[:, None]
+    inputs[0, 0, 0, -1], inputs[1, 0, 0, 600] = 6, 6  # a far key whose match just outweighs its bias
+    ours, dense = inputs.clone().requires_grad_(), inputs.double().requires_grad_()
+    lg.attend(*ours, lg.encoding("alibi", heads=2, head_dim=8, equal=0)).square().sum().backward()
+    scores = (dense[0] @ dense[1].mT / 8**0.5 + bias).masked_fill(bias > 0, -math.inf)
+    (scores.softmax(-1) @ dense[2]).square().sum().backward()
+    assert scores.softmax(-1)[0, 0, -1, 600] > 0.01
+    torch.testing.assert_close(ours.grad.double(), dense.grad, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "rule", [{"kind": "window", "size": 16}, {"kind": "blockwise", "block": 16}, {"kind": "id-window"}]
+)
+def test_bounded_patterns_do_linear_work(monkeypatch, rule):
+    pairs, work = spy_on_keys(monkeypatch), []
+    for n in (2000, 20_000):
+        lg.attend(*torch.randn(3, 1, 1, n, 4), pattern=lg.pattern(rule), ids=torch.arange(n)[None] % (n // 3))
+        work.append(sum(pairs))
+        pairs.clear()
+    assert work[1] < 10.5 * work[0]
+
+
+@pytest.mark.parametrize("kind", ["t5", "kerple-log", "fire", "xpos", "alibi"])
+def test_the_backward_pass_keeps_linear_memory(kind):
+    encoding, kept = lg.encoding(kind, heads=2, head_dim=8), []
+    for n in (100, 400):
+        storages = {}
+
+        def note(tensor, storages=storages):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        q = torch.randn(1, 2, n, 8, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            out = plan_and_attend(q, q, q, encoding, tiling=SMALL)
+        kept.append(sum(storages.values()))
+        assert out.requires_grad
+    assert kept[1] < (8 if kind == "alibi" else 4.5) * kept[0]

@@ -1,0 +1,27 @@
+"""The edges of `attend`."""
+
+import pytest
+import torch
+
+import lengthgen as lg
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": torch.zeros(1, 2, 9, 4)}, "more queries than keys"),
+        ({"q": torch.zeros(2, 5, 4)}, "batch, heads, tokens"),
+        ({"q": torch.zeros(1, 3, 5, 4)}, "multiple of the key heads"),
+        ({"v": torch.zeros(1, 2, 5, 4).double()}, "dtype"),
+        ({"ids": torch.zeros(1, 4, dtype=torch.long)}, "key tokens"),
+        ({"ids": torch.zeros(1, 5)}, "integers"),
+        ({"padding": torch.zeros(1, 5)}, "booleans"),
+        ({"encoding": "rope"}, "lengthgen.encoding"),
+        ({"encoding": lg.encoding("alibi", heads=3, head_dim=4)}, "built for 3 heads"),
+        ({"encoding": lg.encoding("forgetting", heads=2, head_dim=4)}, "pass hidden"),
+        ({"encoding": lg.encoding("rope", heads=2, head_dim=4), "ids": torch.zeros(1, 5, 2).long()}, "2 levels"),
+    ],
+)
+def test_wrong_arguments_are_explained(change, message):
+    with pytest.raises(lg.InputError, match=message):
+        lg.attend(**dict.fromkeys("qkv", torch.zeros(1, 2, 5, 4)) | change)

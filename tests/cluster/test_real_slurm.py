@@ -1,0 +1,130 @@
+"""Against a real Slurm with two nodes, and a really full disk. `make test-cluster` starts them, as root."""
+
+import json
+import os
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+from lengthgen.store.run_folder import RunFolder
+from tests.support.commands import command, wait_until, write_study
+
+# It holds training at a crawl while a marker exists, so that a test can act on a running job.
+BRAKE = """
+import pathlib, time
+import lengthgen as lg
+
+class Brake(lg.Encoding):
+    def embed(self, x, ids):
+        if pathlib.Path(__file__).with_name("crash").exists():
+            raise MemoryError("no room")
+        time.sleep(0.5 * pathlib.Path(__file__).with_name("brake").exists())
+        return x
+"""
+STUDY = """lengths = [3, 5]
+[slurm]
+partition = "low"
+time = 10
+[task]
+kind = "addition"
+train_length = 3
+[methods.a]
+encoding = ["brake.py:Brake", "t5"]
+train = { steps = 400, checkpoint_every = 1000 }
+"""
+
+
+def slurm(*arguments):
+    return subprocess.run(list(map(str, arguments)), check=True, capture_output=True, text=True).stdout
+
+
+def until(condition):
+    wait_until(lambda: time.sleep(0.3) or condition())
+
+
+def job_of(run):
+    return json.loads((run.path / "slurm.json").read_text())["job"]
+
+
+def logs(out):
+    return "".join(file.read_text() for file in (out / "slurm").glob("*.out"))
+
+
+@pytest.fixture
+def study(tmp_path):
+    assert "WITH_SLURM_INSIDE" in os.environ, "these tests cancel jobs, so run them only by `make test-cluster`"
+    (tmp_path / "brake.py").write_text(BRAKE)
+    yield write_study(tmp_path, STUDY)
+    slurm("scancel", "--me")
+
+
+def test_an_array_survives_preemption_and_the_time_limit(study, tmp_path):
+    out, brake = tmp_path / "é and spaces", tmp_path / "brake"
+    assert command("run", study, "--out", tmp_path / "local", "--device", "cpu").code == 0
+    runs = [RunFolder(out / f"runs/a-seed{seed}") for seed in (0, 1)]
+    brake.touch()
+    code, shown, err = command("run", study, "--slurm", "--out", out)
+    assert (code, "Sent 2 runs" in shown) == (0, True), err
+    assert [job_of(run).partition("_")[2] for run in runs] == ["0", "1"]
+
+    until(lambda: all(run.status().state == "training" and run.status().step for run in runs))
+    assert set(slurm("squeue", "--noheader", "--format=%N").split()) == {"node1", "node2"}
+    assert "2 training" in command("status", out).out
+    assert "unfinished: 2" in command("report", out).out
+    assert "Already in the queue: 2" in command("run", study, "--slurm", "--out", out).out
+    assert "Slurm still has 2" in command("run", study, "--out", out).err
+
+    # A job of the higher partition takes one node. Then the other run's time limit is brought near.
+    slurm("sbatch", "--partition=high", "--output=/dev/null", "--wrap=sleep 2")
+    until(lambda: any(run.checkpoints() for run in runs))
+    (other,) = (run for run in runs if not run.checkpoints())
+    slurm("scontrol", "update", f"JobId={job_of(other)}", "TimeLimit=2")
+    until(lambda: other.checkpoints() and slurm("squeue", "--noheader", "--states=PENDING", "--jobs", job_of(other)))
+    slurm("scontrol", "update", f"JobId={job_of(other)}", "TimeLimit=10")
+    brake.unlink()
+    until(lambda: not slurm("squeue", "--noheader"))
+    assert "DUE TO PREEMPTION" in logs(out)
+    assert "this job is timed-out" in logs(out)
+    for run in runs:
+        assert f"{run.path.name}: resuming from step" in logs(out)
+        assert run.weights.read_bytes() == (tmp_path / "local/runs" / run.path.name / run.weights.name).read_bytes()
+    assert (out / "results.csv").read_bytes() == (tmp_path / "local/results.csv").read_bytes()
+
+
+def test_a_failure_is_recorded_and_the_retry_trains_on_two_nodes(study, tmp_path):
+    out, short = tmp_path / "out", ["seeds=1", "methods.a.train.steps=20"]
+    (tmp_path / "crash").touch()
+    code, _, err = command("run", study, *short, "--slurm", "--wait", "--out", out)
+    assert (code, "MemoryError: no room" in err) == (1, True)
+    (tmp_path / "crash").unlink()
+    assert command("run", study, *short, "slurm.nodes=2", "--slurm", "--wait", "--out", out).code == 0, logs(out)
+    assert command("run", study, *short, "--out", tmp_path / "local", "--device", "cpu").code == 0
+    one, two = RunFolder(tmp_path / "local/runs/a-seed0"), RunFolder(out / "runs/a-seed0")
+    assert two.config().device == "cpu × 2"
+    np.testing.assert_allclose(*([entry.loss for entry in run.log()] for run in (one, two)), rtol=1e-5)
+
+
+def test_refused_and_cancelled_jobs(study, tmp_path):
+    code, _, err = command("run", study, "slurm.partition=nowhere", "--slurm", "--out", tmp_path / "out")
+    assert (code, "nvalid partition" in err) == (2, True)
+    assert command("run", study, "slurm.options.hold=true", "--slurm", "--out", tmp_path / "out").code == 0
+    assert "2 queued" in command("status", tmp_path / "out").out
+    slurm("scancel", "--me")
+    until(lambda: "2 stopped" in command("status", tmp_path / "out").out)
+
+
+def test_a_full_disk(study, tmp_path):
+    disk, arguments = tmp_path / "disk", ["seeds=1", "methods.a.train.checkpoint_every=100", "--device", "cpu"]
+    disk.mkdir()
+    slurm("mount", "-t", "tmpfs", "-o", "size=108k", "tmpfs", disk)  # room for one checkpoint or two, but not three
+    try:
+        code, _, err = command("run", study, *arguments, "--out", disk)
+        assert (code, "No space left on device. Make room" in err) == (1, True)
+        step = int(RunFolder(disk / "runs/a-seed0").checkpoints()[0].stem[-10:])
+        slurm("mount", "-o", "remount,size=20m", disk)
+        code, _, err = command("run", study, *arguments, "--out", disk)
+        assert (code, f"resuming from step {step}" in err) == (0, True)
+    finally:
+        slurm("umount", "--lazy", disk)

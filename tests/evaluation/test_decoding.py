@@ -1,0 +1,27 @@
+"""Greedy decoding, and scoring through the cache."""
+
+import numpy as np
+import pytest
+import torch
+
+from lengthgen.evaluation import DecoderPredictor, predictor
+from lengthgen.evaluation.decoding import decode
+from lengthgen.tasks import Size
+from tests.support.trainers import VARIED_METHODS, trainer_for
+
+
+@pytest.mark.parametrize("method", VARIED_METHODS, ids=lambda method: str(method["encoding"]))
+def test_decoding_and_scoring_in_pieces_equal_a_full_pass(method, monkeypatch):
+    trainer = trainer_for(**method)
+    with torch.no_grad():
+        trainer.decoder.head.weight[0] = 0  # EOS would end the comparison early
+    model = DecoderPredictor(trainer.decoder.eval(), trainer.scheme)
+    frame = trainer.task.test_batch(np.random.default_rng(0), 1, Size(6), False)
+    whole = model.predict(frame, np.random.default_rng(0))
+    monkeypatch.setattr(predictor, "_PIECE", 4)
+    np.testing.assert_allclose(model.predict(frame, np.random.default_rng(0)).loss, whole.loss, atol=1e-5)
+
+    written, start = decode(model, frame), int(frame.target[0].argmax())
+    frame.tokens[0, start : start + len(written)] = written
+    guesses = model.predict(frame, np.random.default_rng(0)).guess[0, start - 1 :]
+    assert guesses[: len(written)].tolist() == written.tolist()

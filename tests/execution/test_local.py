@@ -1,0 +1,206 @@
+"""Interruptions, crashes and damage, on real processes."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import lengthgen as lg
+from lengthgen.store.run_folder import RunFolder
+from tests.support.commands import command, wait_until, write_study
+
+pytestmark = pytest.mark.xdist_group("failures")
+# It slows the processes that a test starts, so that there is time to interrupt a short run.
+BRAKE = """
+import os, time
+import lengthgen as lg
+
+class Brake(lg.Encoding):
+    def embed(self, x, ids):
+        time.sleep(float(os.environ.get("BRAKE_SECONDS", 0)))
+        return x
+"""
+STUDY = """lengths = [3]
+[task]
+kind = "addition"
+train_length = 3
+[methods.a]
+encoding = ["t5", "brake.py:Brake"]
+ids = "randomized"
+model.dropout = 0.1
+"""
+
+
+LONGER = ["seeds=1", "train.steps=150", "train.checkpoint_every=7", "--device", "cpu"]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    (folder / "brake.py").write_text(BRAKE)
+    assert command("run", write_study(folder, STUDY), *LONGER, "--out", folder / "out").code == 0
+    return folder
+
+
+def heed_ctrl_c():
+    """A test run in the background would hand on its own deafness to it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def spawn(folder, out, prepare=heed_ctrl_c, **environment):
+    arguments = [sys.executable, "-m", "lengthgen", "run", folder / "study.toml", *LONGER, "--out", out]
+    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        arguments, preexec_fn=prepare, env=os.environ | {"BRAKE_SECONDS": "0.03"} | environment, **streams
+    )
+
+
+def start(folder, out):
+    """A study in the middle of training, with two checkpoints."""
+    process, run = spawn(folder, out), RunFolder(out / "runs/a-seed0")
+    wait_until(lambda: len(run.checkpoints()) >= 2)
+    return process, run
+
+
+def workers_of(process):
+    found = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True, check=True).stdout
+    return [int(pid) for pid, parent in map(str.split, found.splitlines()) if int(parent) == process.pid]
+
+
+def resume(folder, out):
+    code, _, err = command("run", folder / "study.toml", *LONGER, "--out", out)
+    assert code == 0
+    assert "resuming from step" in err
+    for file in ("results.csv", "runs/a-seed0/weights.safetensors", "runs/a-seed0/log.jsonl"):
+        assert (out / file).read_bytes() == (folder / "out" / file).read_bytes()
+    return err
+
+
+def test_ctrl_c_saves_stops_and_resumes_exactly(undisturbed, tmp_path):
+    process, run = start(undisturbed, tmp_path)
+    assert "training" in command("status", tmp_path).out
+    assert "another lengthgen command" in command("run", undisturbed / "study.toml", *LONGER, "--out", tmp_path).err
+    (worker,) = workers_of(process)
+    process.send_signal(signal.SIGINT)
+    assert "Run the same command again" in process.communicate(timeout=30)[1]
+    assert process.returncode == 130
+    with pytest.raises(ProcessLookupError):
+        os.kill(worker, 0)
+    assert "stopped" in command("status", tmp_path).out
+    assert "unfinished" in command("report", tmp_path).out
+    stopped_at = run.status().step
+    assert f"resuming from step {stopped_at}\n" in resume(undisturbed, tmp_path)
+
+
+def test_a_killed_launcher_and_a_damaged_checkpoint_cost_nothing(undisturbed, tmp_path):
+    process, run = start(undisturbed, tmp_path)
+    process.kill()
+    process.communicate()
+    wait_until(lambda: not run.in_use())
+    newest = run.checkpoints()[0]
+    data = bytearray(newest.read_bytes())
+    data[-20] ^= 1
+    newest.write_bytes(data)
+    assert f"{newest.name} is damaged" in resume(undisturbed, tmp_path)
+
+
+# Python runs this as each process starts. It dies with the third checkpoint half written.
+DEATH_IN_A_SAVE = """
+import os, pathlib, signal
+write = pathlib.Path.write_bytes
+
+def write_half(path, data):
+    if "checkpoint-0000000021" in path.name:
+        write(path, data[: len(data) // 2])
+        os.kill(os.getppid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return write(path, data)
+
+pathlib.Path.write_bytes = write_half
+"""
+
+
+def test_sigkill_in_a_save_and_at_random_moments(undisturbed, tmp_path):
+    out, run, moments = tmp_path / "out", RunFolder(tmp_path / "out/runs/a-seed0"), random.Random(0)
+    (tmp_path / "sitecustomize.py").write_text(DEATH_IN_A_SAVE)
+    process = spawn(undisturbed, out, PYTHONPATH=str(tmp_path))
+    process.communicate()
+    assert process.returncode == -signal.SIGKILL
+    assert list(run.path.glob(".checkpoint-*.partial"))
+    for _ in range(3):
+        newest, process = run.checkpoints()[0], spawn(undisturbed, out)
+        assert f"resuming from step {int(newest.stem[-10:])}\n" in next(s for s in process.stderr if "resum" in s)
+        workers = workers_of(process)
+        wait_until(lambda: run.checkpoints()[0] > newest)  # noqa: B023
+        time.sleep(moments.uniform(0, 0.25))
+        for pid in (process.pid, *workers):
+            os.kill(pid, signal.SIGKILL)
+        process.communicate()
+    resume(undisturbed, out)
+    assert not list(run.path.glob(".checkpoint-*.partial"))
+
+
+def test_a_write_that_fails_never_costs_the_last_good_state(undisturbed, tmp_path):
+    """A limit on file sizes stands in for a full disk, which tests/cluster makes for real."""
+    process, run = start(undisturbed, tmp_path)
+    process.terminate()
+    process.communicate()
+    saved = {file: file.read_bytes() for file in run.checkpoints()}
+    most = min(map(len, saved.values())) // 2
+    process = spawn(undisturbed, tmp_path, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (most, most)))
+    err = process.communicate()[1]
+    assert (process.returncode, "Make room" in err, "Traceback" in err) == (1, True, False)
+    assert {file: file.read_bytes() for file in run.checkpoints()} == saved
+    resume(undisturbed, tmp_path)
+
+
+def test_damaged_scores_are_measured_again(undisturbed, tmp_path):
+    run = RunFolder(shutil.copytree(undisturbed / "out", tmp_path / "é copy") / "runs/a-seed0")
+    next((run.path / "scores").iterdir()).write_text("{")
+    assert command("run", undisturbed / "study.toml", *LONGER, "--out", tmp_path / "é copy").code == 0
+    assert (tmp_path / "é copy/results.csv").read_bytes() == (undisturbed / "out/results.csv").read_bytes()
+
+
+FAULTS = """
+import os, pathlib, signal
+import lengthgen as lg
+
+class Fault(lg.Encoding):
+    class Config(lg.Spec):
+        how: str
+
+    def embed(self, x, ids):
+        print("noise on standard output")
+        if pathlib.Path(__file__).with_name("mended").exists():
+            return x
+        if self.config.how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.config.how == "raise":
+            raise MemoryError("no room")
+        return x * float("nan")
+"""
+
+
+def test_failures_are_recorded_the_others_finish_and_the_next_run_retries(tmp_path, real_workers):
+    (tmp_path / "faults.py").write_text(FAULTS)
+    (tmp_path / "brake.py").write_text(BRAKE)
+    text = '[methods.b]\nencoding = "faults.py:Fault"\nsweep.encoding.how = ["kill", "raise", "nan"]\n'
+    file, out = write_study(tmp_path, STUDY + text), tmp_path / "out"
+    code, shown, err = command("run", file, "seeds=1", "--out", out)
+    assert code == 1
+    assert (shown.count("failed: 1"), shown.count("diverged: 1"), shown.count("never learned: 1")) == (2, 1, 1)
+    for cause in ("killed by SIGKILL", "MemoryError: no room", "the loss became nan at step 1"):
+        assert cause in err
+        assert cause in (out / "report.html").read_text()
+    assert ",3,,diverged,1," in (out / "results.csv").read_text()
+
+    (tmp_path / "mended").touch()
+    results = lg.run(file, ["seeds=1"], out=out)
+    assert results.failures == {}
+    assert len({row["method"] for row in results.rows if row["metric"] == "exact_match"}) == 4

@@ -1,0 +1,76 @@
+"""Data-parallel training under torchrun."""
+
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lengthgen.runs.stored import StoredMethod
+from lengthgen.store.run_folder import RunFolder
+from tests.support.commands import command, wait_until, write_study
+
+STUDY = """lengths = [9]
+[task]
+kind = "addition"
+train_length = 9
+[methods.t5]
+encoding = "t5"
+ids = "randomized"
+[methods.parts]
+encoding = "learned"
+ids = "coupled"
+train.accumulate = 2
+"""
+
+
+UNEVEN = ["seeds=1", "train.batch_size=7", "--device", "cpu"]
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*launcher, "-m", "lengthgen", "run", *arguments], **streams)
+
+
+def test_two_ranks_equal_one_although_their_targets_differ(tmp_path):
+    file = write_study(tmp_path, STUDY)
+    process = torchrun(file, *UNEVEN, "--out", tmp_path / "two")
+    assert command("run", file, *UNEVEN, "--out", tmp_path / "one").code == 0
+    out, err = process.communicate(timeout=200)
+    assert (process.returncode, out.count("Report:")) == (0, 1), err
+    for name in ("t5-seed0", "parts-seed0"):
+        one, two = (RunFolder(tmp_path / folder / "runs" / name) for folder in ("one", "two"))
+        assert two.config().device == "cpu × 2"
+        np.testing.assert_allclose(*([entry.loss for entry in run.log()] for run in (one, two)), rtol=1e-5)
+        torch.testing.assert_close(load_file(one.weights), load_file(two.weights), atol=1e-5, rtol=0)
+
+    stored = StoredMethod(two, None, trust_code=False)
+    scored = stored.method.training.trainer(stored.task, 0, 0).batch_at(0).scored
+    assert scored[::2].sum() != scored[1::2].sum()
+
+
+def test_two_ranks_save_when_stopped_and_one_process_resumes(tmp_path):
+    arguments = [write_study(tmp_path, STUDY), *UNEVEN, "train.steps=400", "train.tensorboard=true", "--methods", "t5"]
+    process, run = torchrun(*arguments, "--out", tmp_path / "out"), RunFolder(tmp_path / "out/runs/t5-seed0")
+    wait_until(run.checkpoints)
+    process.send_signal(signal.SIGTERM)
+    assert "Run the same command again" in process.communicate(timeout=60)[1]
+    step = run.status().step
+    assert f"resuming from step {step}\n" in command("run", *arguments, "--out", tmp_path / "out").err
+
+    events = EventAccumulator(str(run.board)).Reload().Scalars("train/loss")
+    assert [event.step for event in events] == [entry.step for entry in run.log()] == list(range(2, 401, 2))
+    assert [event.value for event in events] == pytest.approx([entry.loss for entry in run.log()])
+
+
+def test_a_refused_study_ends_every_rank(tmp_path):
+    process = torchrun(write_study(tmp_path, STUDY), "train.batch_size=1", "--device", "cpu", "--out", tmp_path / "o")
+    err = process.communicate(timeout=120)[1]
+    assert process.returncode
+    assert err.count("an example for each process") == 1

@@ -1,0 +1,258 @@
+"""`lg.extend` against transformers' own functions and against dense formulas."""
+
+import copy
+import math
+
+import pytest
+import torch
+from transformers import AttentionInterface, LlamaForCausalLM
+
+import lengthgen as lg
+from lengthgen.attention import backends
+from lengthgen.pretrained.methods import EXTENSIONS
+from tests.support.tiny_models import FAMILIES, TRAINED, tiny
+
+LENGTH = 4 * TRAINED
+L, W, G = TRAINED, TRAINED // 4, 11  # (32 - 8) × 11 + 8 is the first reach of at least 256
+# For query i and key j: whether it is seen, and at what distance.
+FORMULAS = {
+    "window": lambda i, j: (i - j < L, i - j),
+    "blockwise": lambda i, j: (j // (L // 2) >= i // (L // 2) - 1, i - j),
+    "sinks": lambda i, j: ((j < 4) | (i - j < L - 4), torch.where(j < 4, i.clamp(max=L - 1) - j, i - j)),
+    "lm-infinite": lambda i, j: ((j < 10) | (i - j < L), (i - j).clamp(max=L)),
+    "self-extend": lambda i, j: (j >= 0, torch.where(i - j < W, i - j, i // G - j // G + W - W // G)),
+    "rerope": lambda i, j: (j >= 0, (i - j).clamp(max=W)),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:.* changes nothing")
+
+
+@pytest.fixture(autouse=True)
+def several_tiles_and_no_gradients(monkeypatch):
+    monkeypatch.setattr(backends, "CPU_TILING", backends.Tiling(values=2**22, rows=27, kept=2**25, gather_from=192))
+    with torch.no_grad():
+        yield
+
+
+def tokens(count, rows=1):
+    return torch.randint(256, (rows, count), generator=torch.Generator().manual_seed(count))
+
+
+def dense(model, method, x):
+    """Turns the model's own rotation back, then turns each pair of tokens by its distance, in float64."""
+    rates = model.base_model.rotary_emb.inv_freq.double()
+
+    def as_complex(x):
+        half = len(rates)
+        points = torch.complex(x[..., :half].double(), x[..., half : 2 * half].double())
+        return points * torch.exp(-1j * torch.arange(x.shape[2])[:, None] * rates), x[..., 2 * half :].double()
+
+    def attention(module, q, k, v, mask, scaling, sliding_window=None, **_):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        i, j = torch.arange(q.shape[2])[:, None], torch.arange(q.shape[2])[None]
+        seen, distance = FORMULAS[method](i, j)
+        (q_turned, q_rest), (k_turned, k_rest) = as_complex(q), as_complex(k)
+        pairs = q_turned[:, :, :, None] * k_turned[:, :, None].conj() * torch.exp(1j * distance[..., None] * rates)
+        scores = (pairs.real.sum(-1) + q_rest @ k_rest.mT) * scaling
+        if method == "rerope":
+            scores = scores * ((i + 1).double().log() / math.log(L)).clamp(min=1)
+        seen = seen & (j <= i) & (i - j < (sliding_window or math.inf))
+        return (scores.masked_fill(~seen, -math.inf).softmax(-1) @ v.double()).float().transpose(1, 2), None
+
+    AttentionInterface.register("formula", attention)
+    twin = copy.deepcopy(model)
+    twin.config._attn_implementation = "formula"
+    return twin(x, use_cache=False).logits
+
+
+@pytest.mark.parametrize("method", FORMULAS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_patterns_match_dense_formulas(family, method):
+    model, x = tiny(family), tokens(LENGTH, rows=2)
+    wanted = dense(model, method, x)
+    assert (wanted - model(x).logits).abs().max() > 0.05
+    with lg.extend(model, method, length=LENGTH):
+        torch.testing.assert_close(model(x).logits, wanted, atol=2e-4, rtol=0)
+        with torch.enable_grad():  # takes the path that writes the scores out
+            torch.testing.assert_close(model(x).logits, wanted, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("method", "entry"),
+    [
+        ("stock", {}),
+        ("linear", {"rope_type": "linear", "factor": 4.0}),
+        ("dynamic", {"rope_type": "dynamic", "factor": 1.0}),
+        ("yarn", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": TRAINED}),
+        ("ntk", None),
+    ],
+)
+def test_scalings_match_a_model_built_with_that_config(family, method, entry):
+    model, x = tiny(family), tokens(LENGTH)
+    stock, channels = model.config.rope_parameters, 2 * len(model.base_model.rotary_emb.inv_freq)
+    entry = {"rope_theta": stock["rope_theta"] * 4 ** (channels / (channels - 2))} if entry is None else entry
+    offered = EXTENSIONS.choose(method).build(TRAINED, LENGTH).rope_parameters(stock, channels) or stock
+    with lg.extend(model, method, length=LENGTH):
+        found = model(x).logits
+    for parameters in (stock | entry, offered):
+        torch.testing.assert_close(found, tiny(family, rope_parameters=parameters)(x).logits, atol=1e-4, rtol=0)
+
+
+def test_a_scaling_on_top_of_the_models_own():
+    def scaled(factor):
+        return tiny("llama", rope_parameters={"rope_type": "linear", "factor": factor, "rope_theta": 500.0})
+
+    with lg.extend(scaled(2.0), "linear", length=LENGTH) as model:
+        torch.testing.assert_close(model(tokens(99)).logits, scaled(8.0)(tokens(99)).logits, atol=1e-4, rtol=0)
+
+
+def generated(model, x, mask=None, **options):
+    mask = torch.ones_like(x) if mask is None else mask
+    output = model.generate(
+        x, attention_mask=mask, max_new_tokens=9, output_logits=True, return_dict_in_generate=True, **options
+    )
+    return torch.stack(output.logits, 1)
+
+
+@pytest.mark.parametrize("method", EXTENSIONS.kinds)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cache_and_padding_change_nothing(family, method):
+    model, long, short = tiny(family), tokens(45), tokens(TRAINED - 4)  # one crosses the trained length
+    batch = torch.cat([long, torch.nn.functional.pad(short, (45 - short.shape[1], 0), value=257)])
+    with lg.extend(model, method, length=LENGTH):
+        alone = torch.cat([generated(model, x, use_cache=False) for x in (long, short)])
+        torch.testing.assert_close(generated(model, short), alone[1:], atol=2e-4, rtol=0)
+        torch.testing.assert_close(generated(model, batch, (batch != 257).long()), alone, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["truncate", "sinks", "self-extend"])
+def test_beam_search_and_right_padding(method):
+    model, x = tiny("llama"), tokens(TRAINED - 3)
+    with lg.extend(model, method, length=LENGTH):
+        cached, uncached = (generated(model, x, num_beams=3, use_cache=use) for use in (True, False))
+        torch.testing.assert_close(cached, uncached, atol=2e-4, rtol=0)
+        x = tokens(70, rows=2)
+        mask = torch.arange(70) < torch.tensor([[70], [50]])
+        padded = model(x, attention_mask=mask).logits[1, :50]
+        torch.testing.assert_close(padded, model(x[1:, :50]).logits[0], atol=2e-4, rtol=0)
+
+
+def test_a_static_cache():
+    model, x = tiny("llama"), tokens(40)
+    with lg.extend(model, "self-extend", length=LENGTH):
+        static = generated(model, x, cache_implementation="static")
+        torch.testing.assert_close(static, generated(model, x), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "bloom"])
+def test_truncate_is_the_model_on_its_last_tokens(family):
+    model, x = tiny(family), tokens(75)
+    last, with_first = model(x[:, -L:]).logits, model(torch.cat([x[:, :1], x[:, 1 - L :]], 1)).logits
+    with lg.extend(model, "truncate", length=LENGTH, train_length=L):
+        assert model(x).logits.shape[1] == 75
+        torch.testing.assert_close(model(x).logits[:, -L:], last)
+        torch.testing.assert_close(generated(model, x), generated(model, x, use_cache=False))
+    with lg.extend(model, "truncate", length=LENGTH, train_length=L, first=1):
+        torch.testing.assert_close(model(x).logits[:, 1 - L :], with_first[:, 1:])
+
+
+def inner_state(model):
+    hooks = [(len(part._forward_hooks), len(part._forward_pre_hooks)) for part in model.modules()]
+    return hooks, [(sorted(vars(part)), part.training) for part in model.modules()], model.config.to_dict()
+
+
+@pytest.mark.parametrize("method", EXTENSIONS.kinds)
+def test_it_is_undone_exactly_and_touches_no_other_model(method):
+    model, x = tiny("llama").train(), tokens(LENGTH)
+    sibling = LlamaForCausalLM(model.config)
+    before, state, of_sibling = model(x).logits, inner_state(model), sibling(x).logits
+    with pytest.raises(KeyError), lg.extend(model, method, length="1k") as same:
+        assert same is model
+        assert model(x).logits.equal(before) == (method == "stock")
+        assert sibling(x).logits.equal(of_sibling)
+        with pytest.raises(lg.InputError, match="already extended"):
+            lg.extend(model, "yarn", length=LENGTH)
+        raise KeyError
+    assert model(x).logits.equal(before)
+    assert inner_state(model) == state
+
+
+def test_settings_follow_from_the_length_and_can_be_overridden():
+    model = tiny("llama")
+    for options, settings in (({}, {"window": W, "group": G}), ({"window": 16}, {"window": 16, "group": 15})):
+        extension = lg.extend(model, "self-extend", length=LENGTH, **options)
+        extension.undo()
+        assert extension.settings == settings
+    for method, options, message in (
+        ("selfextend", {}, 'Did you mean "self-extend"'),
+        ("yarn", {"factr": 2}, 'Did you mean "factor"'),
+        ("self-extend", {"window": L}, "below the trained length"),
+        ("yarn", {"length": 10**12}, "length"),
+    ):
+        with pytest.raises(lg.InputError, match=message):
+            lg.extend(model, method, **{"length": LENGTH} | options)
+
+
+@pytest.mark.parametrize("method", EXTENSIONS.kinds)
+def test_what_a_method_claims_to_leave_alone(method):
+    """`probe` reuses the stock model's scores on that claim."""
+    model, chosen = tiny("llama"), EXTENSIONS.choose(method).build(TRAINED, LENGTH)
+    count = max((n for n in range(2, 50) if chosen.leaves_alone(n)), default=None)
+    x = tokens(count or 2)
+    stock = model(x).logits
+    with lg.extend(model, method, length=LENGTH):
+        assert torch.allclose(model(x).logits, stock, atol=1e-4) == (count is not None)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("gpt2", {}, "learned table of 32"),
+        ("bloom", {}, "no single rotary module"),
+        ("gpt_neox_japanese", {}, "attention interface"),
+        ("gemma2", {"head_dim": 16, "num_key_value_heads": 1}, "caps its attention scores"),
+        (
+            "smollm3",
+            {"no_rope_layers": [1, 0], "num_key_value_heads": 1, "initializer_range": 0.02},
+            "do not all rotate",
+        ),
+    ],
+)
+def test_other_models_are_refused_with_the_reason(family, options, reason):
+    model = tiny(family, **options)
+    state = inner_state(model)
+    with pytest.raises(lg.InputError, match=reason):
+        lg.extend(model, "self-extend", length=LENGTH, train_length=L)
+    assert inner_state(model) == state
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("cohere", {"num_key_value_heads": 1}),  # pairs adjacent channels
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 500.0}}),
+    ],
+)
+def test_other_rotations_are_found_by_the_self_check(family, options):
+    model, x = tiny(family, **options), tokens(LENGTH)
+    stock = model(x).logits
+    with lg.extend(model, "window", length=LENGTH, size=LENGTH):
+        torch.testing.assert_close(model(x).logits, stock, atol=1e-4, rtol=0)
+
+
+def test_bfloat16():
+    model, x = tiny("llama"), tokens(LENGTH)
+    wanted = dense(model, "self-extend", x)
+    with lg.extend(model.bfloat16(), "self-extend", length=LENGTH):
+        assert (model(x).logits - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_nothing_is_dropped_or_skipped_in_silence():
+    model, x = tiny("llama"), tokens(8)
+    with lg.extend(model, "rerope", length=LENGTH):
+        with pytest.raises(lg.InputError, match="custom mask"):
+            model(x, attention_mask=torch.zeros(1, 1, 8, 8))
+        with pytest.raises(lg.InputError, match="document boundaries"):
+            model(x, position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3]]), use_cache=False)
+    with pytest.warns(UserWarning, match="already sees only the last 8"):
+        lg.extend(tiny("mistral", sliding_window=8), "sinks", length=LENGTH)

@@ -1,0 +1,43 @@
+"""`lg.extend` on models from the hub."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import lengthgen as lg
+from lengthgen.errors import InputError
+from lengthgen.pretrained.loading import load_pretrained
+from lengthgen.probe.passages import select
+from lengthgen.tasks.text.tokenizers import HFTokenizer
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"])
+@torch.no_grad()
+def test_real_models(name):
+    try:
+        model, tokenizer = load_pretrained(name, "cpu", "fp32", False)
+    except InputError as error:
+        if "hub" not in str(error):
+            raise
+        pytest.skip(str(error))
+    passage = select("sample", "text", HFTokenizer(tokenizer.backend_tokenizer), 385, 1).documents[0][0]
+    x = torch.from_numpy(passage.tokens)[None]
+
+    def loss(model):
+        return torch.nn.functional.cross_entropy(model(x[:, :-1], logits_to_keep=128).logits[0], x[0, -128:]).item()
+
+    stock, trained = loss(model), model.config.max_position_embeddings
+    with lg.extend(model, "window", length=4 * trained):  # through the loop, with nothing hidden
+        assert loss(model) == pytest.approx(stock, abs=2e-3)
+    with lg.extend(model, "self-extend", length=4 * trained, window=128):
+        assert 1e-3 < abs(loss(model) - stock) < 0.5
+        prompt = {"inputs": x[:, :140], "max_new_tokens": 4, "do_sample": False}
+        assert model.generate(**prompt).equal(model.generate(**prompt, use_cache=False))
+    with lg.extend(model, "yarn", length=4 * trained):
+        found = loss(model)
+    entry = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": trained}
+    rope = model.config.rope_parameters | entry
+    built = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, rope_parameters=rope)
+    assert found == pytest.approx(loss(built), abs=1e-4)
+    assert loss(model) == stock

@@ -1,0 +1,39 @@
+"""Finished studies and probes of every stored format still open."""
+
+import json
+import shutil
+
+import pytest
+
+import lengthgen as lg
+from tests.support.commands import command
+from tests.support.pinned import STORED
+from tests.support.studies import csv_rows
+
+
+@pytest.mark.parametrize("stored", sorted(STORED.glob("probe-format-*")), ids=lambda path: path.name)
+def test_stored_probes_still_open(stored, tmp_path):
+    folder = shutil.copytree(stored, tmp_path / "probe")
+    (folder / "results.csv").unlink()
+    assert "Best method" in command("report", folder).out
+    assert (folder / "results.csv").read_bytes() == (stored / "results.csv").read_bytes()
+
+
+@pytest.mark.parametrize("stored", sorted(STORED.glob("format-*")), ids=lambda path: path.name)
+def test_stored_studies_still_open(stored, tmp_path):
+    study = shutil.copytree(stored, tmp_path / "study")
+    (study / "out/results.csv").unlink()
+    code, _, err = command("run", study / "study.toml", "--out", study / "out", "--device", "cpu")
+    assert code == 0
+    assert "every run is complete" in err
+    assert csv_rows(study / "out") == csv_rows(stored / "out")
+    for row in csv_rows(stored / "out"):
+        if row["metric"] in ("perplexity", "exact_match"):
+            found = lg.load(study / "out" / row["run"], method=row["method"]).evaluate(int(row["length"]))
+            assert found[row["metric"]] == pytest.approx(float(row["value"]), rel=1e-4)
+
+
+def test_a_newer_format_is_refused(study):
+    file = study / "out/study.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
+    assert "Upgrade lengthgen" in command("report", study / "out").err

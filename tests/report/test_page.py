@@ -1,0 +1,38 @@
+"""What reaches a study's report."""
+
+import lengthgen as lg
+from tests.support.commands import command, write_study
+from tests.support.studies import ADDITION, csv_rows
+
+
+def test_grids_and_tracking_reach_the_report(tmp_path):
+    changes = [
+        "seeds={init=2,data=2}",
+        "eval.second_lengths=[2,3]",
+        "train.track_lengths=[3,5]",
+        "eval.final_answer=true",
+    ]
+    results = lg.run(write_study(tmp_path, ADDITION), changes, out=tmp_path / "out", methods=["rope"])
+    assert {(row["length"], row["second_length"]) for row in results.rows} == {
+        (n, m) for n in (3, 6) for m in (None, 2, 3)
+    }
+    assert "answer_match" in {row["metric"] for row in results.rows}
+    assert {"length_grid.svg", "seed_grid.svg", "tracking.svg"} <= {
+        file.name for file in (tmp_path / "out/figures").iterdir()
+    }
+    assert (tmp_path / "out/tracking.csv").read_text().count("\n") == 1 + 4 * 12 * 2
+
+
+def test_method_names_stay_text(tmp_path):
+    names = ["<b>x</b>", "=1+1", "../x", "_$\\frac{$", "[red]é"]
+    text = '[task]\nkind = "copy"\n' + "".join(
+        f"[methods.'{name}']\nmodel.width = {2 + 2 * n}\n" for n, name in enumerate(names)
+    )
+    code, out, _ = command("run", write_study(tmp_path, text), "seeds=1", "--out", tmp_path / "out")
+    assert code == 0
+    assert all(name in out for name in names)
+    assert list(dict.fromkeys(row["method"] for row in csv_rows(tmp_path / "out"))) == [names[0], "'=1+1", *names[2:]]
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "&lt;b&gt;x&lt;/b&gt;" in page
+    assert "<b>x</b>" not in page
+    assert len(list((tmp_path / "out/runs").glob("*/config.json"))) == 5

@@ -1,0 +1,65 @@
+"""Loading a stored run."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import lengthgen as lg
+from lengthgen.store.run_folder import RunFolder
+from tests.support.commands import EXAMPLES, command
+
+
+def test_loading_never_unpickles(finished, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "sprung",)
+
+    run = RunFolder(shutil.copytree(finished[0] / "out/runs/rope-seed0", tmp_path / "run"))
+    run.weights.write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(lg.InputError, match="is damaged"):
+        lg.load(run.path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_damaged_weights_are_noticed(finished, tmp_path):
+    source = finished[0] / "out/runs/rope-seed0"
+    shutil.copy(source / "config.json", tmp_path)
+    (tmp_path / "weights.safetensors").write_bytes((source / "weights.safetensors").read_bytes()[:-9])
+    with pytest.raises(lg.InputError, match="is damaged"):
+        lg.load(tmp_path)
+
+
+def test_load_applies_the_chosen_methods_evaluation(finished):
+    plain, windowed = (lg.load(finished[0] / "out/runs/rope-seed0", method=name) for name in (None, "rope-window"))
+    tokens, ids = plain.encode("653+49")
+    assert plain(tokens).shape == (1, 13, 13)
+    torch.testing.assert_close(plain(tokens, ids)[:, :4], windowed(tokens)[:, :4])
+    assert not torch.allclose(plain(tokens)[:, 4:], windowed(tokens)[:, 4:])
+
+
+def test_the_example_study_with_a_users_encoding(tmp_path):
+    for name in ("addition.toml", "my_encoding.py"):
+        shutil.copy(EXAMPLES / name, tmp_path)
+    arguments = [
+        "run",
+        tmp_path / "addition.toml",
+        "seeds=1",
+        "train.steps=3",
+        "eval.examples=2",
+        "--out",
+        tmp_path / "out",
+    ]
+    assert command(*arguments).code == 0
+    run = tmp_path / "out/runs/mine-seed0"
+    code, _, err = command("solve", run, "1+1")
+    assert code == 2
+    assert "--trust-code" in err
+    wanted = lg.load(run, trust_code=True)(torch.arange(9)[None])
+
+    source = tmp_path / "my_encoding.py"
+    source.write_text(source.read_text().replace("distance.sqrt()", "distance"))
+    assert "an earlier version of my_encoding.py" in command(*arguments).err
+    torch.testing.assert_close(lg.load(run, trust_code=True)(torch.arange(9)[None]), wanted)

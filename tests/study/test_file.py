@@ -1,0 +1,36 @@
+"""Reading study files."""
+
+import pytest
+
+from lengthgen.study.file import read_study
+from tests.support.commands import TINY, write_study
+from tests.support.studies import ADDITION
+
+
+def test_sweeps_and_seed_grids(tmp_path):
+    text = (
+        '[task]\nkind = "addition"\n[sweep]\nmodel.layers = [1, 2]\n[methods.a]\nsweep."task.reverse" = ["all", "none"]'
+    )
+    methods = read_study(write_study(tmp_path, text), ["seeds={init=[4,5],data=3}"]).methods
+    assert list(methods) == [f"a layers={n} reverse={how}" for n in (1, 2) for how in ("all", "none")]
+    last = methods["a layers=2 reverse=none"]
+    assert (last.table["model"], last.table["task"]) == (
+        {"layers": 2, "heads": 2, "width": 16, "feed_forward": 16},
+        {"kind": "addition", "reverse": "none"},
+    )
+    assert last.seeds == [(4, 0), (4, 1), (4, 2), (5, 0), (5, 1), (5, 2)]
+
+
+def test_another_task_keeps_its_length_and_another_encoding_drops_its_options(tmp_path):
+    text = 'task = { kind = "copy", train_length = 40 }\nencoding = { kind = "t5", limit = 20 }\n'
+    text += '[methods.a]\nsweep.task.kind = ["reverse"]\nencoding = "rope"'
+    (draft,) = read_study(write_study(tmp_path, text, base="")).methods.values()
+    assert (draft.table["task"], draft.table["encoding"]) == ({"kind": "reverse", "train_length": 40}, {"kind": "rope"})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_study_files_as_people_save_them(tmp_path, encoding):
+    text = f'name = "café"{TINY}{ADDITION}'
+    (tmp_path / "saved.TOML").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    saved, clean = read_study(tmp_path / "saved.TOML"), read_study(write_study(tmp_path, text, base=""))
+    assert (saved.name, saved.methods) == (clean.name, clean.methods)

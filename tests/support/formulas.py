@@ -1,0 +1,154 @@
+"""Each position method straight from its paper, in float64, sharing no code with the library.
+
+Learned weights are read from the module under test, so that gradients can be compared too.
+"""
+
+import math
+
+import torch
+from torch.nn.functional import logsigmoid
+
+CASES = {
+    "none": {"kind": "none"},
+    "learned": {"kind": "learned"},
+    "sinusoidal": {"kind": "sinusoidal"},
+    "rope": {"kind": "rope"},
+    "rope-halves": {"kind": "rope", "pairing": "halves", "base": 500.0},
+    "rope-partial": {"kind": "rope", "fraction": 0.5},
+    "rope-linear": {"kind": "rope", "scaling": {"kind": "linear", "factor": 4}},
+    "rope-ntk": {"kind": "rope", "scaling": {"kind": "ntk", "factor": 4}},
+    "rope-dynamic": {"kind": "rope", "scaling": {"kind": "dynamic", "factor": 2, "train_length": 16}},
+    "rope-yarn": {"kind": "rope", "scaling": {"kind": "yarn", "train_length": 16}},
+    "rope-llama3": {"kind": "rope", "scaling": {"kind": "llama3", "factor": 4, "train_length": 16}},
+    "rope-longrope": {"kind": "rope", "scaling": {"kind": "longrope", "train_length": 16, "long": [1, 2, 3, 5]}},
+    "xpos": {"kind": "xpos", "scale_base": 8},
+    "alibi": {"kind": "alibi"},
+    "alibi-shift": {"kind": "alibi", "shift": 2},
+    "alibi-equal": {"kind": "alibi", "equal": 3},
+    "t5": {"kind": "t5", "buckets": 8, "limit": 20},
+    "kerple-log": {"kind": "kerple-log"},
+    "kerple-power": {"kind": "kerple-power"},
+    "sandwich": {"kind": "sandwich"},
+    "smoothed-sandwich": {"kind": "smoothed-sandwich"},
+    "fire": {"kind": "fire", "threshold": 8.5},
+    "offset-table": {"kind": "offset-table", "limit": 3},
+    "forgetting": {"kind": "forgetting"},
+    "log-n": {"kind": "log-n", "train_length": 8},
+    "list": [{"kind": "rope"}, {"kind": "log-n", "train_length": 8}, {"kind": "alibi"}, {"kind": "kerple-log"}],
+}
+
+
+def visible(rule, ids, i, j):
+    if j > i:
+        return False
+    if rule["kind"] == "window":
+        return i - j < rule["size"] or j < rule.get("sinks", 0)
+    if rule["kind"] == "blockwise":
+        return j // rule["block"] >= i // rule["block"] - 1
+    if rule["kind"] == "id-window":
+        near = all(a - rule["behind"] <= b <= a + rule["ahead"] for a, b in zip(ids[i], ids[j], strict=True))
+        return near or j < rule["sinks"]
+    return True
+
+
+def mask(rule, ids):
+    """(n, n) for IDs (n,) or (n, levels)."""
+    ids = ids.reshape(len(ids), -1).tolist()
+    return torch.tensor([[visible(rule, ids, i, j) for j in range(len(ids))] for i in range(len(ids))])
+
+
+def rope_rates(options, d, n):
+    """The frequency of each pair, and the gain."""
+    base, scaling = options.get("base", 1e4), options.get("scaling", {"kind": None})
+    kind, trained = scaling["kind"], scaling.get("train_length")
+    s = scaling.get("factor") or (max(n / trained, 1) if trained else 1)
+    if kind == "dynamic":
+        s = scaling.get("factor", 1) * max(n, trained) / trained - (scaling.get("factor", 1) - 1)
+    if kind in ("ntk", "dynamic"):
+        base *= s ** (d / (d - 2))
+    theta = [base ** (-2 * k / d) for k in range(d // 2)]
+    if kind == "linear":
+        return [x / s for x in theta], 1
+    if kind == "yarn":
+        fast, slow = (d * math.log(trained / (2 * math.pi * r)) / (2 * math.log(base)) for r in (32, 1))
+        low, high = max(math.floor(fast), 0), min(math.ceil(slow), d - 1)
+        u = [min(max((k - low) / (high - low), 0), 1) for k in range(d // 2)]
+        return [(1 - a) * x + a * x / s for a, x in zip(u, theta, strict=True)], 1 + 0.1 * math.log(s)
+    if kind == "llama3":
+        v = [min(max((trained * x / (2 * math.pi) - 1) / 3, 0), 1) for x in theta]
+        return [a * x + (1 - a) * x / s for a, x in zip(v, theta, strict=True)], 1
+    if kind == "longrope":
+        e = scaling["long"] if n > trained else [1] * len(theta)
+        return [x / a for a, x in zip(e, theta, strict=True)], math.sqrt(1 + math.log(s) / math.log(trained))
+    return theta, 1
+
+
+def rotary_products(options, q, k, t):
+    """q·R(-t)k, written in the distance alone."""
+    d = int(q.shape[-1] * options.get("fraction", 1))
+    rates, gain = rope_rates(options, d, q.shape[1])
+    total = q[..., d:] @ k[..., d:].mT
+    for pair, rate in enumerate(rates):
+        a, b = (pair, pair + d // 2) if options.get("pairing") == "halves" else (2 * pair, 2 * pair + 1)
+        qa, qb, ka, kb = q[:, :, None, a], q[:, :, None, b], k[:, None, :, a], k[:, None, :, b]
+        term = (qa * ka + qb * kb) * (t * rate).cos() + (qa * kb - qb * ka) * (t * rate).sin()
+        if options["kind"] == "xpos":
+            term = term * ((2 * pair / d + 0.4) / 1.4) ** (t / options.get("scale_base", 512))
+        total = total + gain**2 * term
+    return total
+
+
+def t5_bucket(t, buckets=32, limit=128):
+    half = buckets // 2
+    return t if t < half else min(buckets - 1, half + int(half * math.log(t / half) / math.log(limit / half) + 1e-9))
+
+
+def bias(options, module, heads, t, position, sink, hidden):
+    """(heads, n, n), for signed distances t and the IDs that the queries are given."""
+    kind, far = options["kind"], t.abs()
+    h = 8 * torch.arange(1, heads + 1, dtype=torch.float64)[:, None, None] / heads
+    if kind == "alibi":
+        return -(2 ** -(h * 0 + options.get("equal", h) + options.get("shift", 0))) * far
+    if kind == "sandwich":
+        return (sum((far / 1e4 ** (2 * k / 128)).cos() for k in range(64)) - 64) / h
+    if kind == "smoothed-sandwich":
+        return (-0.825 * (1 + far).log() - 0.8) * 8 / h
+    if kind == "t5":
+        sizes = options.get("buckets", 32), options.get("limit", 128)
+        return module.table[:, torch.tensor([[t5_bucket(int(x), *sizes) for x in row] for row in far])]
+    if kind == "kerple-log":
+        return -module.r1[:, None, None] * (1 + module.r2[:, None, None] * far).log()
+    if kind == "kerple-power":
+        return -module.r1[:, None, None] * far ** module.r2[:, None, None]
+    if kind == "fire":
+        threshold = module.stretch * options.get("threshold", 512)
+        x = (1 + (module.c * far).abs()).log() / ((1 + (module.c * position.maximum(threshold)).abs()).log() + 1e-6)
+        return module.second(module.first(x[..., None]).relu()).permute(2, 0, 1)
+    if kind == "offset-table":
+        limit = options.get("limit", 4)
+        return 10 * module.table[:, torch.where(sink, 2 * limit + 1, t.clamp(-limit, limit).long() + limit)]
+    if kind == "forgetting":
+        u = torch.arange(len(t))
+        between = (u > u[None, :, None]) & (u <= u[:, None, None])  # j < u <= i
+        return (between.double() @ logsigmoid(module.gate(hidden))).permute(2, 0, 1)
+    return 0
+
+
+def attention(options, encoding, rule, q, k, v, *, ids, hidden=None):
+    """One sequence: q, k and v are (heads, n, dim)."""
+    entries = options if isinstance(options, list) else [options]
+    n, sinks = len(ids), rule.get("sinks", 0)
+    index, sink = torch.arange(n), (torch.arange(n) < sinks).expand(n, n)
+    position = ids[:, None].double().expand(n, n)
+    if rule["kind"] == "window" and sinks:
+        position = position - sink * (index - index.clamp(max=sinks + rule["size"] - 1))[:, None]
+    seen = mask(rule, ids)
+    t = (position - ids) * seen
+    rotations = [entry for entry in entries if entry["kind"] in ("rope", "xpos")]
+    scores = (rotary_products(rotations[0], q, k, t) if rotations else q @ k.mT) / math.sqrt(q.shape[-1])
+    for entry in entries:
+        if entry["kind"] == "log-n":
+            scores = scores * ((index + 1).double().log() / math.log(entry["train_length"])).clamp(min=1)[:, None]
+    for entry, module in zip(entries, encoding.parts(), strict=True):
+        scores = scores + bias(entry, module, len(q), t, position, sink, hidden)
+    return scores.masked_fill(~seen, -math.inf).softmax(-1) @ v

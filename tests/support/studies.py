@@ -1,0 +1,41 @@
+"""Study files that several tests share."""
+
+import csv
+
+ADDITION = """lengths = [3, 6]
+[task]
+kind = "addition"
+train_length = 3
+[methods.rope]
+encoding = "rope"
+[methods.rope-window]
+encoding = "rope"
+eval.pattern = { kind = "window", size = 4 }
+[methods.short-table]
+encoding = { kind = "learned", size = 16 }
+"""
+
+
+TEXT = """lengths = [8, 32]
+[task]
+kind = "text"
+path = "books"
+train_length = 8
+[methods.rope]
+encoding = "rope"
+[methods.scaled]
+encoding = "rope"
+eval.encoding = [{ scaling = "yarn" }, "log-n"]
+eval.lengths = [16]
+"""
+
+
+def csv_rows(folder):
+    with (folder / "results.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def write_books(folder):
+    (folder / "books").mkdir()
+    for n in range(6):
+        (folder / f"books/{n}.txt").write_text(f"Book {n} says that {n * 7} is a number. " * (9 + n))

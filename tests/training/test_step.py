@@ -1,0 +1,47 @@
+"""One training step."""
+
+import pytest
+import torch
+
+from lengthgen.training.config import TrainConfig
+from tests.support.trainers import trainer_for
+
+
+def test_init_seed_and_data_seed_are_independent():
+    base, other_init, other_data = (trainer_for(*seeds, ids="coupled") for seeds in ((0, 0), (1, 0), (0, 1)))
+    assert torch.equal(base.batch_at(3).tokens, other_init.batch_at(3).tokens)
+    assert torch.equal(base.batch_at(3).ids, other_init.batch_at(3).ids)
+    assert not torch.equal(base.decoder.head.weight, other_init.decoder.head.weight)
+    assert torch.equal(base.decoder.head.weight, other_data.decoder.head.weight)
+    assert not torch.equal(base.batch_at(3).tokens, other_data.batch_at(3).tokens)
+
+
+def test_methods_with_one_seed_share_examples_and_other_weights():
+    a, b = trainer_for(encoding="rope"), trainer_for(encoding="fire", ids="randomized")
+    assert torch.equal(a.batch_at(5).tokens, b.batch_at(5).tokens)
+    assert torch.equal(a.decoder.head.weight, b.decoder.head.weight)
+
+
+def test_training_leaves_global_random_state_alone():
+    before = torch.get_rng_state()
+    trainer_for(model={"dropout": 0.5}).step(0)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_finite_pool_repeats_its_batches():
+    trainer = trainer_for(train={"batch_size": 4, "examples": 20})
+    epochs = [[str(trainer.batch_at(5 * epoch + step).tokens.tolist()) for step in range(5)] for epoch in (0, 1)]
+    assert len(set(epochs[0])) == 5
+    assert sorted(epochs[0]) == sorted(epochs[1])
+    assert epochs[0] != epochs[1]
+
+
+def test_the_learning_rate_warms_up_and_falls_to_a_tenth():
+    config = TrainConfig(steps=1001, warmup=10, learning_rate=1.0)
+    assert [config.rate_at(step) for step in (0, 9, 10, 505, 1000)] == pytest.approx([0.1, 1, 1, 0.55, 0.1])
+
+
+def test_bf16_autocast_trains():
+    losses = [float(trainer_for(encoding="xpos", train={"precision": kind}).step(0)) for kind in ("fp32", "bf16")]
+    assert losses[0] != losses[1]
+    assert losses[0] == pytest.approx(losses[1], abs=0.05)

@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m lengthgen`."""
+
 from lengthgen.cli import main
 
 main()

@@ -31,7 +31,7 @@ def count_cores() -> int:
 
 
 def find_devices(wanted: str = "auto") -> list[str]:
-    """Every CUDA GPU, or else Apple's GPU, or else the CPU; or the one asked for."""
+    """List the devices that `wanted` names. "auto" is every CUDA GPU, or else Apple's GPU, or else the CPU."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     apple = ["mps"] if torch.backends.mps.is_available() else []
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", wanted):
@@ -44,7 +44,7 @@ def find_devices(wanted: str = "auto") -> list[str]:
 
 
 def memory_of(device: str) -> int | None:
-    """Bytes in all, if the system tells."""
+    """The device's memory in bytes, or None if the system does not tell."""
     if device == CLUSTER:
         return _LARGEST_NODE
     if device.startswith("cuda"):
@@ -57,7 +57,11 @@ def memory_of(device: str) -> int | None:
 
 @contextmanager
 def without_denormals() -> Iterator[None]:
-    """Sharp attention is full of them, and they are slow. torch's threads take the setting when they first start."""
+    """Flush denormal numbers to zero inside the block.
+
+    Sharp attention and a well-trained model's gradients are full of them, and they are slow. torch's threads take the
+    setting when they first start.
+    """
     torch.set_flush_denormal(True)
     try:
         yield

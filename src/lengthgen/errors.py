@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 
 class InputError(ValueError):
-    """The input was wrong. `key` is the dotted path of the setting at fault, if there is one."""
+    """An error in the user's input. `key` is the dotted path of the setting at fault, if there is one."""
 
     def __init__(self, reason: str, key: str = "") -> None:
         super().__init__(f"{key}: {reason}" if key else reason)
@@ -16,7 +16,7 @@ class InputError(ValueError):
 
 
 class OutOfRangeError(InputError):
-    """An input needs IDs that the method does not have, such as rows past a learned table."""
+    """An error for an input that needs IDs that the method does not have, such as rows past a learned table."""
 
 
 @contextmanager
@@ -29,6 +29,7 @@ def under(key: str) -> Iterator[None]:
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
+    """Refuse to go on, and say what to install, if the module of an optional extra is missing."""
     if find_spec(module) is None:
         raise InputError(f'{purpose} needs the `{extra}` extra. In a clone of lengthgen, run: pip install ".[{extra}]"')
 
@@ -47,5 +48,5 @@ def shorten(text: str, most: int = 60) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An exception as one line."""
+    """Write an exception as one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")

@@ -12,7 +12,7 @@ Key = tuple[str, ...]
 
 
 def merge(base: Any, change: Any, name: str = "") -> Any:
-    """Tables merge key by key, and a bare kind counts as a table.
+    """Apply a change to a table of options, key by key. A bare kind counts as a table.
 
     Another kind starts afresh, except for the task: its length and format must not vanish in silence.
     """
@@ -28,10 +28,12 @@ def merge(base: Any, change: Any, name: str = "") -> Any:
 
 
 def nest(key: Key, value: Any) -> OptionTable:
+    """Build the table that holds `value` under a dotted key."""
     return {key[0]: nest(key[1:], value) if key[1:] else value}
 
 
 def leaves(table: OptionTable, above: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Yield the key and the value of everything in a nested table that is not itself a table."""
     for name, value in table.items():
         if isinstance(value, dict) and value:
             yield from leaves(value, (*above, name))
@@ -44,7 +46,7 @@ def has(table: Any, key: Key) -> bool:
 
 
 def read_override(text: str) -> OptionTable:
-    """`KEY=VALUE`, where VALUE is TOML. Shells strip quotes, so a bare word or `1,2,3` will do too."""
+    """Read `KEY=VALUE` as a table. VALUE is TOML, but since shells strip quotes, a bare word or `1,2,3` will do."""
     match = re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^="'])+)=(.*)""", text, re.DOTALL)
     if match is None:
         raise InputError(f"{shorten(text)!r} is not an override. Write KEY=VALUE, as in train.steps=500.")

@@ -39,7 +39,7 @@ class Choice(Generic[T]):
 
 
 class Registry(Generic[T]):
-    """The kinds of one family. Each class carries its options as a nested `Config`."""
+    """Holds the kinds of one family, such as the encodings. Each class carries its options as a nested `Config`."""
 
     def __init__(self, kinds: Mapping[str, type[T]], user_base: type | None = None) -> None:
         self.kinds = dict(kinds)
@@ -66,7 +66,7 @@ class Registry(Generic[T]):
 
 
 def as_table(value: Any) -> dict[str, Any]:
-    """A bare kind or a table, as a new table."""
+    """Copy a table, or turn a bare kind into one."""
     if isinstance(value, str):
         return {"kind": value}
     if isinstance(value, dict):

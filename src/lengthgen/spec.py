@@ -24,7 +24,7 @@ def _read_count(value: Any) -> Any:
 
 
 def as_list(value: Any) -> list[Any]:
-    """Where a list is wanted, one value will do."""
+    """Wrap a single value in a list, so that one will do where a list is wanted."""
     return value if isinstance(value, list) else [value]
 
 
@@ -38,7 +38,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 @dataclass(frozen=True)
 class StudySizes:
-    """What a study knows about its inputs. Options left open take their defaults from it."""
+    """The sizes of a study's inputs. Options that are left open take their defaults from these."""
 
     train_tokens: int
     """Tokens in the longest training input."""

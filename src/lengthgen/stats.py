@@ -19,7 +19,7 @@ class Interval(NamedTuple):
 
 
 def wilson(successes: int, trials: int) -> Interval:
-    """A share of seeds."""
+    """Wilson's interval for a share of seeds."""
     centre = (successes + _Z**2 / 2) / (trials + _Z**2)
     half = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4) / (trials + _Z**2)
     return Interval(successes / trials, max(centre - half, 0.0), min(centre + half, 1.0))
@@ -37,7 +37,7 @@ def mean_interval(values: Sequence[float]) -> Interval:
 
 
 def bounded_difference(differences: Sequence[float]) -> Interval:
-    """The mean of paired differences between scores that lie in [0, 1].
+    """An interval for the mean of paired differences between scores that lie in [0, 1].
 
     Such scores are often all or nothing, and a few seeds that happen to agree would give Student's
     interval no width. So two made-up pairs are added, one won by each side, as Agresti and Coull do for
@@ -73,7 +73,7 @@ def variance_shares(grid: np.ndarray) -> tuple[float, float, float] | None:
 
 
 def rank_correlation(x: Sequence[float], y: Sequence[float]) -> float:
-    """Spearman's. NaN if either side is constant."""
+    """Spearman's rank correlation, or NaN if either side is constant."""
     from scipy.stats import spearmanr
 
     return float(spearmanr(x, y)[0]) if len(set(x)) > 1 and len(set(y)) > 1 else math.nan

@@ -23,12 +23,12 @@ _CONTROLS = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1a\x1b"))
 
 
 class NotTextError(InputError):
-    """The file holds binary data."""
+    """An error for a file that holds binary data."""
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
-    """Open for streaming, with every line ending read as a newline."""
+    """Open a text file for streaming, with every line ending read as a newline."""
     try:
         encoding = _detect(path)
         with io.TextIOWrapper(_open_bytes(path), encoding=encoding) as stream:
@@ -48,7 +48,7 @@ def read_text(path: Path, most: int) -> str:
 
 
 def decode(data: bytes) -> str:
-    """Text that arrived through a pipe."""
+    """Decode text that arrived through a pipe."""
     return data.decode(_from_start(data[:4096]) or "utf-8", errors="replace")
 
 
@@ -76,7 +76,7 @@ def _from_start(start: bytes) -> str | None:
 
 
 def _is_binary(start: bytes) -> bool:
-    """A stray control character, even a NUL, does not make a file binary."""
+    """Whether a file that starts so is binary. A stray control character, even a NUL, does not make it so."""
     controls = len(start) - len(start.translate(None, _CONTROLS))
     return controls > max(len(start) // 20, 1) or start.count(0) > max(len(start) // 200, 1)
 

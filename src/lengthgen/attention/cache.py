@@ -11,7 +11,7 @@ from lengthgen.errors import InputError
 
 
 class Cache:
-    """One attention layer's past. Give each layer its own, and pass only new tokens with it.
+    """Holds one attention layer's keys and values while decoding. Give each layer its own, and pass only new tokens.
 
     Keys are kept unrotated, and dropped once the pattern can no longer need them. `len(cache)` is the
     number kept. `length` is the final number of tokens, which only length-dependent RoPE scalings need.

@@ -22,7 +22,7 @@ class Shape:
 
 
 class Encoding(nn.Module):
-    """How a model is told positions. Override the hooks you need; each does nothing by default.
+    """Tells a model the positions of its tokens. Override the hooks that you need; each does nothing by default.
 
     Hooks keep no state, and their result for a token or pair must not depend on which other tokens
     share its tile. `lengthgen check` tests both.
@@ -40,9 +40,9 @@ class Encoding(nn.Module):
     multi_level: ClassVar[bool] = False
     """IDs may have several levels."""
     needs_rising_ids: ClassVar[bool] = False
-    """A study may not pair it with IDs that fall."""
+    """It works only with IDs that rise, so a study refuses any others."""
     role: ClassVar[str | None] = None
-    """A list holds at most one encoding of each role."""
+    """What it is, such as "rotation", if a list may hold only one such encoding."""
     values_per_pair: int = 0
     """Temporary numbers that `pair_bias` holds for each query and key. More make tiles smaller."""
 
@@ -52,11 +52,11 @@ class Encoding(nn.Module):
         self.shape = shape
 
     def embed(self, x: Tensor, ids: Tensor) -> Tensor:
-        """The model's input (batch, n, width) with positions added. `ids` is (b, n, levels)."""
+        """Add positions to the model's input (batch, n, width). `ids` is (b, n, levels)."""
         return x
 
     def note(self, hidden: Tensor, real: Tensor | None, last: Tensor | None) -> Tensor:
-        """(batch, n, ...) values computed from the layer's input and cached beside the keys.
+        """Compute (batch, n, ...) values from the layer's input, which are cached beside the keys.
 
         `real` is False on padding. `last` is (batch, 1, ...), the note before these when a cache is in use.
         Other hooks find the notes in `tile.queries.notes[self]` and `tile.keys.notes[self]`.
@@ -64,19 +64,19 @@ class Encoding(nn.Module):
         return hidden[..., :0]
 
     def transform(self, q: Tensor, k: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
-        """A tile's queries and keys, each (batch, heads, n, dim), before their product."""
+        """Change a tile's queries and keys, each (batch, heads, n, dim), before their product."""
         return q, k
 
     def bias(self, distance: Tensor) -> Tensor:
-        """(heads, n) or (n,): what to add to the score at each of n absolute distances. The fastest hook."""
+        """Return what to add to the score at each of n absolute distances, as (heads, n) or (n,). The fastest hook."""
         return torch.zeros_like(distance, dtype=torch.float32)
 
     def pair_bias(self, tile: Tile) -> Tensor:
-        """What to add to a tile's scores; it must broadcast to (batch, heads, queries, keys)."""
+        """Return what to add to a tile's scores. It must broadcast to (batch, heads, queries, keys)."""
         return torch.zeros((), device=tile.keys.ids.device)
 
     def rescore(self, scores: Tensor, tile: Tile) -> Tensor:
-        """A tile's scaled scores (batch, heads, queries, keys), changed in any way. The slowest hook."""
+        """Change a tile's scaled scores (batch, heads, queries, keys) in any way. The slowest hook."""
         return scores
 
     def id_span(self, dtype: torch.dtype) -> int | None:
@@ -92,6 +92,7 @@ class Encoding(nn.Module):
         return [self]
 
     def uses(self, hook: str) -> bool:
+        """Whether this encoding overrides the named hook."""
         return getattr(type(self), hook) is not getattr(Encoding, hook)
 
 

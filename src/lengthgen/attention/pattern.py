@@ -24,13 +24,13 @@ class Candidates:
     """For each query, a short list of slots that holds every key it may see, once each."""
 
     width: int
-    """No list is longer."""
+    """The length of the longest list."""
     slots: Callable[[slice], Tensor]
     """(b, queries, at most `width`) for a range of queries, filled up with -1."""
 
 
 class Pattern:
-    """Causal attention: a query sees itself and every earlier token. Subclasses narrow that."""
+    """Says which keys a query may see. Here that is itself and every earlier token, and subclasses narrow it."""
 
     class Config(Spec):
         pass
@@ -40,7 +40,7 @@ class Pattern:
     sinks: int = 0
     """How many of the first tokens every query sees."""
     needs_consecutive_ids: bool = False
-    """A study may not pair it with IDs that skip or repeat."""
+    """It works only with IDs that neither skip nor repeat, so a study refuses any others."""
     full: ClassVar[bool] = False
     """Nothing but causality hides a key."""
 
@@ -58,7 +58,7 @@ class Pattern:
         return None
 
     def allows(self, tile: Tile) -> Tensor | None:
-        """(b, queries, keys): the pairs to keep, causality and sinks apart. None keeps all."""
+        """The pairs to keep, causality and sinks apart, as (b, queries, keys). None keeps all."""
         earliest = self.earliest(tile.queries.index)
         return None if earliest is None else tile.keys.index[:, None, :] >= earliest[:, :, None]
 
@@ -71,7 +71,7 @@ class Pattern:
         return None
 
     def visible(self, tile: Tile) -> Tensor:
-        """(b, queries, keys): the whole rule."""
+        """The pairs that are visible under causality, the pattern, its sinks and padding, as (b, queries, keys)."""
         visible = tile.keys.index[:, None, :] <= tile.queries.index[:, :, None]
         if (allowed := self.allows(tile)) is not None:
             visible = visible & (allowed | tile.is_sink if self.sinks else allowed)

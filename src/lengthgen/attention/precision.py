@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def exact(values: Tensor) -> Tensor:
-    """As float64. Apple's MPS has none, so there the values move to the CPU."""
+    """Convert to float64. Apple's MPS has none, so there the values move to the CPU."""
     return (values.cpu() if values.is_mps else values).double()
 
 
@@ -15,9 +15,10 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def widen(values: Tensor) -> Tensor:
+    """Convert 16-bit values to float32, and leave wider ones as they are."""
     return values.to(wide(values.dtype))
 
 
 def like(values: Tensor, other: Tensor) -> Tensor:
-    """`values` on the device of `other`, in its wide format."""
+    """Move `values` to the device of `other`, in its wide format."""
     return values.to(wide(other.dtype)).to(other.device)

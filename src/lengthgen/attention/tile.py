@@ -27,7 +27,7 @@ class Tokens:
 
     @property
     def id(self) -> Tensor:
-        """(b, n): the IDs, where they have one level."""
+        """The IDs as (b, n), where they have one level."""
         return one_level(self.ids)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
@@ -52,17 +52,17 @@ class Tile:
 
     @property
     def distance(self) -> Tensor:
-        """(b, queries, keys): the query's ID less the key's. Negative where IDs fall."""
+        """The query's ID less the key's, as (b, queries, keys). It is negative where IDs fall."""
         return self.queries.id[:, :, None] - self.keys.id[:, None, :]
 
     @property
     def offsets(self) -> Tensor:
-        """(b, queries, keys, levels): the distance on each level."""
+        """The distance on each level of IDs, as (b, queries, keys, levels)."""
         return self.queries.ids[:, :, None] - self.keys.ids[:, None, :]
 
     @property
     def is_sink(self) -> Tensor:
-        """(b, 1, keys)."""
+        """Whether each key is a sink, as (b, 1, keys)."""
         return self.keys.index[:, None, :] < self.sinks
 
 

@@ -44,7 +44,7 @@ for _order, (_name, _command) in enumerate(_COMMANDS.items()):
 
 
 def invoke(arguments: Sequence[str]) -> int:
-    """The exit code: 2 if the input was wrong, 1 if a run or a check failed."""
+    """Run one command, and return its exit code: 2 if the input was wrong, and 1 if a run or a check failed."""
     try:
         return app(arguments, exit_on_error=False, print_error=False) or 0
     except (InputError, CycloptsError) as error:

@@ -174,7 +174,7 @@ def init(recipe: str, /, *, out: Path | None = None) -> None:
 
 
 def _is_standard_output(path: Path) -> bool:
-    """As after `lengthgen init lex > lex.toml`, where the shell has made the file already."""
+    """Whether standard output goes to this file, as after `lengthgen init lex > lex.toml`."""
     try:
         return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
     except OSError:

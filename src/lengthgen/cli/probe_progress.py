@@ -7,6 +7,8 @@ from lengthgen.probe.runner import ProbeListener
 
 
 class ProbeProgress(ProgressBars, ProbeListener):
+    """Shows a probe's progress on standard error."""
+
     def begin(self, seconds: float, stored: int) -> None:
         resuming = f"resuming with {stored:,} stored measurements; " * bool(stored)
         self.notice(resuming + (f"this will take about {duration(seconds)}" if seconds else "nothing is left to do"))

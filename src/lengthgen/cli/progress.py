@@ -19,6 +19,8 @@ def describe(status: RunStatus, steps: int) -> str:
 
 
 class StudyProgress(ProgressBars, StudyListener):
+    """Shows a study's progress on standard error, with an estimate of the time left."""
+
     def __init__(self) -> None:
         super().__init__()
         self._rows: dict[str, TaskID] = {}

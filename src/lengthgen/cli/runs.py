@@ -198,7 +198,7 @@ def construct(*, out: Path, width: int = 33) -> None:
 
 
 def read_eval(lengths: str | None = None, examples: int | None = None) -> dict[str, Any]:
-    """Flags as checked `[eval]` keys."""
+    """Check the flags, and return them as `[eval]` keys."""
     from lengthgen.evaluation import EvalConfig
 
     given: dict[str, Any] = {} if examples is None else {"examples": examples}
@@ -239,6 +239,7 @@ def _measuring(
 
 
 def _refresh(run: "RunFolder", comparable: list[bool]) -> None:
+    """Write the report of the run's study again, if any of the new scores are `comparable` with its others."""
     from lengthgen.cli.terminal import say
     from lengthgen.report.publish import publish_study
     from lengthgen.store.folders import StudyFolder

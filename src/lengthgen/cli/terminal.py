@@ -1,4 +1,4 @@
-"""Results go to standard output, and everything else to standard error. Users' text is never markup."""
+"""Prints tables to standard output and progress to standard error. Users' text is never read as markup."""
 
 import sys
 import time
@@ -17,6 +17,7 @@ LINE_SECONDS = 15
 
 
 def say(text: str) -> None:
+    """Print a message to standard error."""
     print(text, file=sys.stderr, flush=True)
 
 

@@ -19,7 +19,7 @@ _MAP_HEADS = 16
 
 @dataclass
 class Diagnosis:
-    """Distances and fields count tokens."""
+    """The receptive field and the attention statistics of one model at one length. Distances count tokens."""
 
     examples: int
     cumulative_gradient: np.ndarray
@@ -38,15 +38,17 @@ class Diagnosis:
 
     @property
     def receptive_field(self) -> int:
+        """The fewest recent tokens that hold over 99% of the gradient."""
         return self.field(0.99)
 
     @property
     def resolution_by_head(self) -> np.ndarray:
-        """(layers, heads)."""
+        """The attention resolution of each head, as (layers, heads)."""
         return resolution(self.mean_score)
 
     @property
     def resolution(self) -> float:
+        """The attention resolution, averaged over layers and heads."""
         return float(self.resolution_by_head.mean())
 
     def reading(self, train_tokens: int) -> str:
@@ -92,7 +94,11 @@ def _rounded(values: np.ndarray) -> Any:
 def diagnose(
     model: InspectablePredictor, sequences: Sequences, skip_first: bool = False, observed: int | None = None
 ) -> Diagnosis:
-    """`skip_first` leaves key 0, often a sink, out of the mean scores. Those come from the first `watched` examples."""
+    """Measure a model's receptive field and attention statistics on these examples.
+
+    The statistics come from the first `observed` examples. `skip_first` leaves key 0, often a sink, out of the mean
+    scores.
+    """
     tokens = sequences.tokens.shape[1] - 1
     shares, on_first = gradient_shares(model, sequences)
     by_layer = [AttentionStatistics(tokens, skip_first and tokens > 1) for _ in range(model.layers)]

@@ -10,7 +10,7 @@ from lengthgen.attention import Tile
 
 
 def resolution(scores: np.ndarray) -> np.ndarray:
-    """Σ p_n (p_n - p_{n+1}), where p is the softmax of the mean scores over distance, the last axis.
+    """The attention resolution Σ p_n (p_n - p_{n+1}), where p is the softmax of the mean scores on the last axis.
 
     A distance that no visible pair has is NaN, and gets no weight.
     """
@@ -21,7 +21,7 @@ def resolution(scores: np.ndarray) -> np.ndarray:
 
 
 class AttentionStatistics:
-    """An observer for one layer. It holds a few numbers for each head and distance or position."""
+    """Adds up one layer's scores by distance and its entropy by position, as an observer of its tiles."""
 
     def __init__(self, tokens: int, skip_first: bool = False, keep_map: bool = False) -> None:
         self.tokens, self.skip_first, self.keep_map = tokens, skip_first, keep_map
@@ -54,13 +54,13 @@ class AttentionStatistics:
             self._map[:, (at_q[..., None] * self.tokens + at_k[:, None])[seen]] = weights[:, seen].float()
 
     def mean_scores(self) -> np.ndarray:
-        """(heads, distances), over visible pairs only."""
+        """The mean score of the visible pairs at each distance, as (heads, distances)."""
         return (self._scores / self._pairs)[:, :-1].numpy()
 
     def mean_entropy(self) -> np.ndarray:
-        """(heads, positions), in nats."""
+        """The mean entropy of the attention weights in nats, as (heads, positions)."""
         return (self._entropy / self._queries)[:, :-1].numpy()
 
     def weights(self) -> np.ndarray:
-        """(heads, queries, keys), for a single example."""
+        """The attention weights of a single example, as (heads, queries, keys). It needs `keep_map`."""
         return self._map.view(-1, self.tokens, self.tokens).numpy()

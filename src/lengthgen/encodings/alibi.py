@@ -13,7 +13,7 @@ Exponent = Annotated[float, Field(ge=-30, le=60)]
 
 
 def even_exponents(heads: int) -> list[float]:
-    """8n/H for head n = 1 … H."""
+    """The exponent 8n/H of each head n = 1 … H."""
     return [8 * head / heads for head in range(1, heads + 1)]
 
 

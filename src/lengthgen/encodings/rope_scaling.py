@@ -37,7 +37,7 @@ class RopeScaling:
             raise InputError("this key is required: the tokens the model was trained on", "train_length")
 
     def apply(self, rates: Tensor, length: Tensor | None) -> tuple[Tensor, Tensor | float]:
-        """New frequencies and a gain, which broadcast to (b, 1, pairs). `length` is (b,)."""
+        """Return new frequencies and a gain, which broadcast to (b, 1, pairs). `length` is (b,)."""
         raise NotImplementedError
 
     def _length(self, rates: Tensor, length: Tensor | None) -> Tensor:

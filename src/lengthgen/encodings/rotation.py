@@ -1,4 +1,4 @@
-"""Turning pairs of channels, which RoPE and xPos share."""
+"""Turns pairs of channels, for RoPE and xPos."""
 
 from typing import Annotated, Literal
 

@@ -10,7 +10,7 @@ from lengthgen.spec import Positive, Spec
 
 
 def frequencies(channels: int, base: float | Tensor, device: torch.device) -> Tensor:
-    """base^(-2k/channels) for each pair k, in float64.
+    """The frequency base^(-2k/channels) of each pair k, in float64.
 
     Computed for each call and never held in a buffer, where `model.to(bfloat16)` would round it.
     """

@@ -14,7 +14,7 @@ __all__ = ["DecoderPredictor", "EvalConfig", "Evaluator", "evaluator_for"]
 
 @singledispatch
 def evaluator_for(task: DataSource) -> type[Evaluator]:
-    """How a family of tasks is scored."""
+    """The evaluator class that scores this kind of task."""
     return ExactMatchEvaluator
 
 

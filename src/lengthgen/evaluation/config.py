@@ -8,6 +8,8 @@ from lengthgen.spec import Count, Fraction, Length, Lengths, Natural, Spec
 
 
 class EvalConfig(Spec):
+    """The options of testing."""
+
     lengths: Lengths | None = None
     """Test lengths, in the task's unit. By default 1, 2 and 4 times the training length."""
     second_lengths: Lengths | None = None

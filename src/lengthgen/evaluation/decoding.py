@@ -13,7 +13,7 @@ from lengthgen.tasks import Sequences, Task
 def decode(
     predictor: DecoderPredictor, frame: Sequences, progress: Callable[[int, int], None] | None = None
 ) -> np.ndarray:
-    """The model's response to the prompt of a one-row `frame`, with EOS if the model writes it in time.
+    """Decode the response to the prompt of a one-row `frame`, with EOS if the model writes it in time.
 
     The frame's response gives only the IDs and the cap on the length; the model never sees its tokens.
     """
@@ -39,7 +39,7 @@ def decode(
 
 
 def read_answer(task: Task, response: np.ndarray) -> str:
-    """A response as a person would write it. One that did not stop is given as written, with an ellipsis."""
+    """Write a response as a person would. One that did not stop is given as it is, with an ellipsis."""
     if response[-1] != 0:
         return "".join(task.spell(response)) + "…"
     return task.answer("".join(task.spell(response[:-1])))

@@ -1,4 +1,4 @@
-"""What every way of scoring offers a study."""
+"""The interface through which a study scores a model on any task."""
 
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ BATCH_TOKENS = 1 << 13
 
 
 class Evaluator:
-    """One task's tests. The same examples go to every model."""
+    """Scores models on one task's tests. Every model gets the same examples."""
 
     metric: ClassVar[str]
     """The headline metric."""
@@ -29,7 +29,7 @@ class Evaluator:
         self.config = config.model_copy(update={"lengths": self.lengths})
 
     def sizes(self) -> list[Size]:
-        """What to score. The training length is always there, since every verdict rests on it."""
+        """The tests to score. The training length is always among them, since every verdict rests on it."""
         lengths = sorted({*self.lengths, self.task.config.train_length})
         seconds = sorted(set(self.config.second_lengths or []))
         return [*map(Size, lengths), *(Size(length, second) for length in self.lengths for second in seconds)]
@@ -42,18 +42,20 @@ class Evaluator:
         return self.config.examples
 
     def score(self, model: Predictor, size: Size) -> LengthScores:
+        """Measure every metric at one size, or record why the model cannot take that size."""
         try:
             return self._score(model, size)
         except OutOfRangeError as error:
             return LengthScores(size.length, size.second, out_of_range=error.reason)
 
     def quick_score(self, model: Predictor, length: int) -> float:
-        """The headline metric alone, for tracking during training."""
+        """Measure the headline metric alone, for tracking during training."""
         raise NotImplementedError
 
     def diagnosis_inputs(self, length: int, count: int) -> Sequences:
-        """Test examples for diagnostics. Each ends with the token whose prediction is examined."""
+        """Draw test examples for diagnostics. Each ends with the token whose prediction is examined."""
         raise NotImplementedError
 
     def _score(self, model: Predictor, size: Size) -> LengthScores:
+        """Measure every metric at one size. Each is added under its name in `METRICS`."""
         raise NotImplementedError

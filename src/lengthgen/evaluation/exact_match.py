@@ -1,4 +1,4 @@
-"""Exact match over the whole response and EOS. Teacher-forced, it equals greedy decoding."""
+"""Scores algorithmic tasks by exact match."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +18,11 @@ _SHOWN = 40
 
 
 class ExactMatchEvaluator(Evaluator):
+    """Scores the share of examples whose whole response and EOS are right.
+
+    It is teacher-forced, which for this metric equals greedy decoding.
+    """
+
     metric = "exact_match"
     task: Task
 
@@ -59,6 +64,7 @@ class ExactMatchEvaluator(Evaluator):
         return cell
 
     def _graded(self, model: Predictor, size: Size, hard: bool) -> Iterator[tuple[Sequences, int, np.ndarray, bool]]:
+        """Yield each test example as its batch, its row, the model's guesses and whether any is wrong."""
         key = [self.config.seed, size.length, size.second or 0, hard]
         data, ids = Stream.TEST_EXAMPLES.generator(*key), Stream.TEST_IDS.generator(*key)
         # Few at a time, so that a method with random IDs is scored over several draws.
@@ -78,7 +84,7 @@ class ExactMatchEvaluator(Evaluator):
         return read_answer(self.task, decode(model, example)) == expected
 
     def _describe(self, example: Sequences, guess: np.ndarray, hard: bool) -> Mistake:
-        """Up to the first wrong token, teacher-forced guesses are what greedy decoding writes."""
+        """Record a response up to its first wrong token. So far, teacher-forced guesses are what decoding writes."""
         target = example.target[0]
         expected, guessed = example.tokens[0, target], guess[: len(target) - 1][target[1:]]
         at = int((expected != guessed).argmax())

@@ -16,11 +16,14 @@ from lengthgen.streams import Stream
 from lengthgen.tasks import Sequences, Size, Text
 
 _LARGEST_LOSS = 700.0
-"""exp() of more is not a float."""
+"""The largest loss whose exp() is a float."""
 
 
 class PerplexityEvaluator(Evaluator):
-    """Windows end at fixed places in held-out documents, and only the context before them grows."""
+    """Scores perplexity on held-out text.
+
+    Windows end at fixed places in held-out documents, and only the context before them grows.
+    """
 
     metric = "perplexity"
     task: Text
@@ -93,7 +96,7 @@ class PerplexityEvaluator(Evaluator):
         )
 
     def _chunks(self, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """The same text at every length, cut so that each of its tokens is a target once."""
+        """Cut the same text into chunks of this length, so that each of its tokens is a target once."""
         whole, passages = self.task.span(self.context), [-1]
         for end in np.sort(self.ends).tolist():
             if end - whole >= passages[-1]:

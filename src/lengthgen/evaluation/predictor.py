@@ -21,35 +21,37 @@ _LOGITS = 1 << 24
 
 
 class Prediction(NamedTuple):
-    """Both are (batch, n), for the token after each input, and mean nothing where it is not scored."""
+    """The loss and the best guess for the token after each input, as (batch, n). Only scored places count."""
 
     loss: np.ndarray
     guess: np.ndarray
 
 
 class Predictor(Protocol):
+    """A model as evaluation sees it."""
+
     def predict(self, sequences: Sequences, rng: np.random.Generator) -> Prediction:
-        """Teacher-forced predictions. `rng` serves models whose IDs are random."""
+        """Predict each scored token under teacher forcing. `rng` serves models whose IDs are random."""
 
 
 class InspectablePredictor(Predictor, Protocol):
-    """What diagnostics need besides."""
+    """A model as diagnostics see it: with its gradients and its attention scores."""
 
     pattern: Pattern
 
     @property
     def layers(self) -> int:
-        """Those that have attention."""
+        """The number of layers that have attention."""
 
     def input_gradient_norms(self, sequences: Sequences, rng: np.random.Generator) -> Tensor:
-        """(batch, n): the norm of the gradient of each row's last loss at each input embedding."""
+        """The norm of the gradient of each row's last loss at each input embedding, as (batch, n)."""
 
     def observe_attention(self, sequences: Sequences, rng: np.random.Generator, observers: Sequence[Observer]) -> None:
         """Run once, and show each layer's scores to its observer, tile by tile."""
 
 
 class DecoderPredictor:
-    """A decoder with its ID scheme."""
+    """Presents a decoder with its ID scheme to evaluation and diagnostics."""
 
     def __init__(self, decoder: Decoder, scheme: IdScheme) -> None:
         self.decoder, self.scheme = decoder, scheme
@@ -118,5 +120,6 @@ def gradient_norms(logits: Tensor, truth: Tensor, inputs: Tensor) -> Tensor:
 
 
 def pieces(width: int) -> list[slice]:
+    """Cut a row of tokens into the pieces that go through the cache one after another."""
     step = max(_PIECE, -(-width // _MOST_PIECES))
     return [slice(start, min(start + step, width)) for start in range(0, width, step)]

@@ -79,6 +79,7 @@ class RunJob:
         self.listener.notice(f"{self.run.path.name}: {text}")
 
     def _announce(self, detail: str) -> None:
+        """Show what is being measured, or end the run here if it has been asked to stop."""
         if self.stop.is_set():
             raise RunStopped
         self.status.state, self.status.detail = "evaluating", detail

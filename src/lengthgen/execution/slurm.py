@@ -23,7 +23,7 @@ from lengthgen.study.plan import StudyPlan
 from lengthgen.study.slurm_config import SlurmConfig
 
 _ARRAY_SIZE = 1000
-"""Slurm's default MaxArraySize is 1001."""
+"""The most runs in one array. Slurm's default MaxArraySize is 1001."""
 _MOST_WARNING_SECONDS = 120
 _POLL_SECONDS = 2
 

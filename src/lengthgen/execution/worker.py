@@ -16,7 +16,7 @@ from typing import Any
 GRACE_SECONDS = 8
 """How long a run that is told to stop has to save."""
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR2") if hasattr(signal, name)]
-"""Slurm warns of the time limit by SIGUSR2."""
+"""The signals that make a run save and stop. Slurm warns of the time limit by SIGUSR2."""
 
 
 def _listen(source: int, requests: SimpleQueue[dict[str, Any] | None], stop: Event) -> None:

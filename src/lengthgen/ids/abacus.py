@@ -29,8 +29,8 @@ class AbacusIds(IdScheme):
             raise InputError("Abacus IDs number the digits of numbers, and this task has none")
         return self.config.defaults(max_offset=max(test.digit_run - train.digit_run, 0))
 
-    def highest(self, footprint: InputBounds, training: bool) -> int:
-        return footprint.digit_run + (self.config.max_offset if training else 0)
+    def highest(self, bounds: InputBounds, training: bool) -> int:
+        return bounds.digit_run + (self.config.max_offset if training else 0)
 
     def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         assert layout.digits is not None

@@ -34,13 +34,13 @@ class CoupledIds(IdScheme):
             require_room(limit, place)
         return self.config.model_copy(update={"max_id": limits if len(limits) > 1 else limits[0]})
 
-    def levels(self, footprint: InputBounds) -> int:
-        return len(footprint.places)
+    def levels(self, bounds: InputBounds) -> int:
+        return len(bounds.places)
 
-    def highest(self, footprint: InputBounds, training: bool) -> int:
+    def highest(self, bounds: InputBounds, training: bool) -> int:
         if training:
             return int(np.max(self.config.max_id)) * self.config.stretch
-        return max(footprint.places) + self.config.test_start - 1
+        return max(bounds.places) + self.config.test_start - 1
 
     def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         places = layout.places

@@ -19,8 +19,8 @@ class RandomStartIds(IdScheme):
         require_room(config.max_id, train.tokens - 1)
         return config
 
-    def highest(self, footprint: InputBounds, training: bool) -> int:
-        return self.config.max_id if training else footprint.tokens - 1
+    def highest(self, bounds: InputBounds, training: bool) -> int:
+        return self.config.max_id if training else bounds.tokens - 1
 
     def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         ids = super().assign(layout, rng, training)

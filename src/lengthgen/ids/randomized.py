@@ -21,7 +21,7 @@ class RandomizedIds(IdScheme):
         require_room(config.max_id, train.tokens - 1)
         return config
 
-    def highest(self, footprint: InputBounds, training: bool) -> int:
+    def highest(self, bounds: InputBounds, training: bool) -> int:
         return self.config.max_id
 
     def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What an ID scheme is given, and the default scheme."""
+"""The interface of ID schemes, and the default scheme."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -24,7 +24,7 @@ class TokenLayout:
 
 @dataclass(frozen=True)
 class InputBounds:
-    """The most that inputs of some length need."""
+    """The most tokens, coupled IDs and consecutive digits that inputs of some length have."""
 
     tokens: int
     places: tuple[int, ...] = ()
@@ -38,7 +38,7 @@ class InputBounds:
 
 
 class IdScheme:
-    """0, 1, 2 … in order."""
+    """Numbers the tokens 0, 1, 2 … in order."""
 
     class Config(Spec):
         pass
@@ -48,24 +48,24 @@ class IdScheme:
     rising: ClassVar[bool] = True
     """Each ID is above the one before it."""
     consecutive: ClassVar[bool] = True
-    """By exactly one."""
+    """Each ID is exactly one above the one before it."""
 
     def __init__(self, config: Spec) -> None:
         self.config = config
 
     def settle(self, train: InputBounds, test: InputBounds) -> Spec:
-        """The options with their defaults filled in. Refuses a task that the scheme does not fit."""
+        """Return the options with their defaults filled in, or refuse a task that the scheme does not fit."""
         return self.config
 
-    def levels(self, footprint: InputBounds) -> int:
+    def levels(self, bounds: InputBounds) -> int:
         return 1
 
-    def highest(self, footprint: InputBounds, training: bool) -> int:
-        """The highest ID that inputs of this footprint can get."""
-        return footprint.tokens - 1
+    def highest(self, bounds: InputBounds, training: bool) -> int:
+        """The highest ID that inputs within these bounds can get."""
+        return bounds.tokens - 1
 
     def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
-        """(batch or 1, n, levels) IDs."""
+        """Give each token its IDs, as (batch or 1, n, levels)."""
         return np.arange(layout.real.shape[1])[None, :, None]
 
     def warnings(self, layout: TokenLayout) -> list[str]:

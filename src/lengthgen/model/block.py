@@ -33,6 +33,8 @@ def make_linear(config: ModelConfig, inputs: int, outputs: int, shrink: float = 
 
 
 class Block(nn.Module):
+    """Applies attention and a feed-forward layer, each with its norms and its residual sum."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         assert config.head_dim is not None and config.feed_forward is not None
@@ -55,7 +57,7 @@ class Block(nn.Module):
         self.before_feed, self.after_feed = make_norm(config, before), make_norm(config, after)
 
     def forward(self, x: Tensor, rows: Packing, attend: Callable[..., Tensor], wanted: Tensor | None) -> Tensor:
-        """Every token of `rows` gives a key and a value. If `wanted` is given, only its tokens go on."""
+        """Apply the block to the tokens of `rows`. All give keys and values, but only the `wanted` ones go on."""
         h = self.before_attention(x)
         k = rows.unpack(self.key_norm(self.key(h).unflatten(1, (self.heads, -1)))).transpose(1, 2)
         v = rows.unpack(self.value(h).unflatten(1, (self.heads, -1))).transpose(1, 2)

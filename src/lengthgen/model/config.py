@@ -9,6 +9,8 @@ from lengthgen.spec import Count, Positive, Spec
 
 
 class ModelConfig(Spec):
+    """The options of the Transformer."""
+
     layers: Annotated[int, Field(ge=1, le=256)] = 2
     """Transformer blocks."""
     heads: Annotated[int, Field(ge=1, le=1024)] = 4
@@ -39,6 +41,7 @@ class ModelConfig(Spec):
     """Other matrices start at a standard deviation of init_gain / sqrt(fan-in)."""
 
     def settled(self) -> Self:
+        """A copy with the sizes that were left open filled in."""
         if self.head_dim is None and self.width % self.heads:
             raise InputError(f"{self.width} is not a multiple of {self.heads} heads; or set head_dim", "width")
         return self.defaults(head_dim=self.width // self.heads, feed_forward=4 * self.width)

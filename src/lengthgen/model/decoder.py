@@ -26,6 +26,8 @@ from lengthgen.registry import Choice
 
 
 class Decoder(nn.Module):
+    """A decoder-only Transformer with any encodings and pattern."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -69,7 +71,7 @@ class Decoder(nn.Module):
         caches: Sequence[Cache] | None = None,
         observers: Sequence[Observer] | None = None,
     ) -> Tensor:
-        """From embedded inputs to what the head reads: (tokens, width), in row order.
+        """Run the blocks on embedded inputs, and return what the head reads: (tokens, width), in row order.
 
         It covers the `wanted` tokens, or else the `real` ones, or else all. The last block does no work
         for any other.
@@ -87,7 +89,7 @@ class Decoder(nn.Module):
     def forward(
         self, tokens: Tensor, ids: Tensor, real: Tensor | None = None, caches: Sequence[Cache] | None = None
     ) -> Tensor:
-        """Logits (batch, n, vocabulary) for tokens (batch, n) with IDs (b, n, levels). Padding gets zeros."""
+        """Compute logits (batch, n, vocabulary) for tokens (batch, n) with IDs (b, n, levels). Padding gets zeros."""
         logits = self.head(self.features(self.embed(tokens, ids), ids, real, None, caches))
         return Packing(tokens.shape[0], tokens.shape[1], real).unpack(logits)
 

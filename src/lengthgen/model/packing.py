@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 class Packing:
-    """Some tokens of a (batch, n) grid, as one flat list in row order. With no mask, all of them."""
+    """Moves the masked tokens of a (batch, n) grid to one flat list in row order, and back. No mask means all."""
 
     def __init__(self, batch: int, columns: int, mask: Tensor | None = None) -> None:
         self.batch, self.columns, self.mask = batch, columns, mask

@@ -13,7 +13,7 @@ _LAST = 2**62
 
 
 def search_sorted(queries: Tokens, keys: Tokens, steps: range, sinks: int, most_probes: int) -> Candidates:
-    """The sinks, and the keys whose ID is the query's plus one of `steps` on every level.
+    """Find for each query the sinks, and the keys whose ID is the query's plus one of `steps` on every level.
 
     The levels of an ID are read as the digits of one number. Neighbours on the first level are then one
     range of the sorted numbers, and each combination of steps on the other levels is another range.
@@ -54,7 +54,7 @@ def search_sorted(queries: Tokens, keys: Tokens, steps: range, sinks: int, most_
 
 
 class IdTable:
-    """The slots of each ID. A step of decoding costs the same however long the sequence is."""
+    """Maps each ID to its slots in the cache, so that a step of decoding costs the same at any length."""
 
     def __init__(self, batch: int, sinks: int) -> None:
         self._sinks = sinks

@@ -1,4 +1,4 @@
-"""Routes a model's attention through the tiled loop, by transformers' attention and mask interfaces."""
+"""Routes a model's attention through ours, by transformers' attention and mask interfaces."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from lengthgen.pretrained.remaps import SlidingLayerPattern
 
 _NAME = "lengthgen"
 _ATTRIBUTE = "_lengthgen_override"
-_UNKNOWN_TO_THE_LOOP = {
+_UNSUPPORTED_ARGUMENTS = {
     "softcap": "caps its attention scores",
     "s_aux": "has learned attention sinks",
     "dropout": "is in training mode with attention dropout; call model.eval()",
@@ -26,13 +26,13 @@ _UNKNOWN_TO_THE_LOOP = {
 
 @dataclass
 class AttentionOverride:
-    """What one model's attention does."""
+    """The pattern, the encoding and the observers that take over one model's attention."""
 
     pattern: Pattern = field(default_factory=lambda: CausalPattern(Pattern.Config()))
     make_encoding: Callable[[Shape], Encoding] | None = None
-    """None leaves positions to the model."""
+    """Builds the encoding for a layer's shape. None leaves positions to the model."""
     observers: Iterator[Observer] | None = None
-    """Each call of attention takes the next."""
+    """The observers, of which each call of attention takes the next."""
     _encodings: dict[Shape, Encoding] = field(default_factory=dict)
     _plans: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
@@ -60,7 +60,10 @@ class AttentionOverride:
 
 
 def connect(model: Any, override: AttentionOverride, undo: ExitStack) -> None:
-    """The model gets a config of its own meanwhile, since another model may share the original."""
+    """Route the model's attention through `override` until `undo` closes.
+
+    The model gets a config of its own meanwhile, since another model may share the original.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(_NAME, _attention)
@@ -86,9 +89,9 @@ def _mask(
     local_size: int | None = None,
     **others: Any,
 ) -> Tensor:
-    """In place of a dense mask, (batch, 1, 2, keys): each key's position, -1 on padding, and the layer's window.
+    """Return what stands in for a dense mask: each key's position, -1 on padding, and the layer's window.
 
-    transformers hands on any 4-D tensor untouched.
+    It is (batch, 1, 2, keys), since transformers hands on any 4-D tensor untouched.
     """
     if "cache_position" in others:  # early 5.x releases
         slots = others["cache_position"]
@@ -114,7 +117,8 @@ def _mask(
 def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, scaling: float | None = None, **others: Any
 ) -> tuple[Tensor, None]:
-    for name, meaning in _UNKNOWN_TO_THE_LOOP.items():
+    """Compute one layer's attention, as a function of transformers' attention interface."""
+    for name, meaning in _UNSUPPORTED_ARGUMENTS.items():
         if isinstance(value := others.get(name), Tensor) or value:
             raise UnsupportedError(f"the model {meaning}")
     if not isinstance(attention_mask, Tensor) or attention_mask.dtype != torch.int64 or attention_mask.shape[2] != 2:

@@ -1,4 +1,4 @@
-"""`extend`: applies a method to a loaded model, and undoes it."""
+"""Applies an extension method to a loaded model, and undoes it."""
 
 import warnings
 from contextlib import ExitStack
@@ -25,7 +25,7 @@ class _Lengths(Spec):
 
 
 class Extension:
-    """A method in force on a model. As a context manager it gives the model, and undoes the method on exit."""
+    """Keeps a method in force on a model. As a context manager it gives the model, and undoes the method on exit."""
 
     def __init__(self, model: Any, settings: dict[str, Any], undo: ExitStack) -> None:
         self._model, self._undo = model, undo
@@ -76,7 +76,10 @@ def extend(
 
 
 def apply(method: ExtensionMethod, check: SelfCheck, undo: ExitStack) -> AttentionOverride | None:
-    """Returns the route, if the method takes over attention. Scalings keep the model's own kernels and cache."""
+    """Put a method in force until `undo` closes, and return the override if it takes over attention.
+
+    A scaling takes nothing over, so the model keeps its own kernels and cache.
+    """
     if (kept := method.kept()) is not None:
         from lengthgen.pretrained.truncation import truncate  # it imports transformers
 
@@ -101,7 +104,7 @@ def apply(method: ExtensionMethod, check: SelfCheck, undo: ExitStack) -> Attenti
 
 
 def try_out(method: ExtensionMethod, check: SelfCheck) -> None:
-    """Raises `UnsupportedError` if the method does not apply."""
+    """Apply a method and undo it, to raise `UnsupportedError` if it does not apply."""
     with ExitStack() as undo:
         apply(method, check, undo)
 

@@ -40,7 +40,7 @@ def load_pretrained(name: str, device: str, dtype: str, trust_code: bool) -> tup
 
 
 def _cause(error: BaseException, local: bool) -> str:
-    """A refused download arrives wrapped in other errors, with the real status at the bottom."""
+    """Say why a model did not load. A refused download arrives wrapped in other errors, with its status last."""
     chain = [error]
     while (below := chain[-1].__cause__ or chain[-1].__context__) is not None and below not in chain:
         chain.append(below)

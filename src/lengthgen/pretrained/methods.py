@@ -12,7 +12,7 @@ from lengthgen.spec import Count, Natural, Positive, Spec
 
 
 class ExtensionMethod:
-    """The model as it is."""
+    """Leaves the model as it is."""
 
     class Config(Spec):
         pass
@@ -41,7 +41,7 @@ class ExtensionMethod:
         return None
 
     def kept(self) -> tuple[int, int] | None:
-        """If it cuts the input: how many tokens are left, and how many of those are the input's first."""
+        """How many tokens are left and how many of those are the input's first, or None if it cuts nothing."""
         return None
 
     def leaves_alone(self, tokens: int) -> bool:

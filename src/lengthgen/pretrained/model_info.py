@@ -10,10 +10,11 @@ _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_seq
 
 
 class UnsupportedError(InputError):
-    """The method cannot be applied to this model."""
+    """An error for a method that cannot be applied to this model."""
 
 
 def claimed_length(config: Any) -> int | None:
+    """The trained length that a config gives, under any of its usual keys."""
     config = config.get_text_config()
     found = (getattr(config, key, None) for key in _LENGTH_KEYS)
     return next((value for value in found if isinstance(value, int) and value > 1), None)

@@ -1,4 +1,4 @@
-"""A pretrained model under one method, behind the interface that evaluation and diagnostics use."""
+"""Presents a pretrained model to evaluation and diagnostics."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -21,7 +21,10 @@ from lengthgen.tasks import Sequences
 
 
 class HFPredictor:
-    """The method is in force only during a call. Rows are read one at a time, so padding never reaches the model."""
+    """Runs a Hugging Face model under one extension method, which is in force only during a call.
+
+    Rows are read one at a time, so padding never reaches the model.
+    """
 
     def __init__(self, check: SelfCheck, method: ExtensionMethod) -> None:
         self.check, self.model, self.method = check, check.model, method
@@ -92,7 +95,7 @@ class HFPredictor:
         return caught[0][0]
 
     def _forget(self, undo: ExitStack) -> None:
-        """transformers' `dynamic` RoPE remembers its longest input until it sees a short one."""
+        """Undo the method, and reset transformers' `dynamic` RoPE, which remembers its longest input."""
         undo.close()
         if "dynamic" in str(getattr(self.model.config, "rope_parameters", "")):
             self.model(input_ids=self.check.tokens[:, :1], use_cache=False)

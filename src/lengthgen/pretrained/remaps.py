@@ -18,7 +18,7 @@ def _beyond(tile: Tile, near: int, query_ids: Tensor, key_ids: Tensor) -> list[R
 
 
 class CappedPattern(Pattern):
-    """The distance is min(t, cap), as in ReRoPE (Su, 2023)."""
+    """Caps every distance at `cap`, as ReRoPE does (Su, 2023)."""
 
     def __init__(self, cap: int) -> None:
         super().__init__(Pattern.Config())
@@ -52,7 +52,7 @@ class GroupedPattern(Pattern):
 
 
 class SlidingLayerPattern(Pattern):
-    """A pattern on a layer that has a sliding window of its own, which hides the sinks too."""
+    """Narrows a pattern to a layer's own sliding window, which hides the sinks too."""
 
     def __init__(self, inner: Pattern, size: int) -> None:
         super().__init__(inner.config)

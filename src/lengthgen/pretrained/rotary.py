@@ -18,7 +18,7 @@ Pairing = Literal["adjacent", "halves"]
 
 
 class RotaryModule:
-    """The one module that makes the cosines and sines for all layers."""
+    """Reads and replaces the one module that makes the cosines and sines for all layers of a model."""
 
     def __init__(self, model: Any) -> None:
         found = [part for part in model.modules() if isinstance(getattr(part, "inv_freq", None), Tensor)]
@@ -33,7 +33,7 @@ class RotaryModule:
         self.channels = 2 * len(self.module.inv_freq)
 
     def _fresh(self, length: int, **changes: Any) -> Any:
-        """A new module after an input of this length. The model's own may be rounded, or remember a longer input."""
+        """Build the module anew, as after an input of this length. The model's own may be rounded, or stale."""
         try:
             with torch.device("cpu"), torch.inference_mode(False):
                 config = copy.deepcopy(self.module.config)
@@ -70,7 +70,7 @@ class RotaryModule:
         undo.callback(self.module.register_forward_hook(substitute, with_kwargs=True).remove)
 
     def switch_off(self, undo: ExitStack) -> None:
-        """With cos = 1 and sin = 0, attention and the cache get queries and keys unrotated."""
+        """Make the module return cos = 1 and sin = 0, so that attention and the cache get unrotated inputs."""
 
         def identity(_: Any, arguments: Any, output: Any) -> tuple[Tensor, Tensor]:
             cos, sin = output
@@ -86,6 +86,8 @@ class RotaryModule:
 
 
 class _ModelRotation(Rotation):
+    """Turns channels by a model's own frequencies."""
+
     def __init__(self, config: Rotation.Config, shape: Shape, rates: Tensor, gain: float) -> None:
         super().__init__(config, shape)
         self.rates, self.gain = rates, gain

@@ -1,6 +1,6 @@
 """Shows on a short input that each way of reaching into a model leaves its logits as they were.
 
-Some models ignore transformers' attention interface, or do more in it than the loop does. They are refused here.
+Some models ignore transformers' attention interface, or do more in it than ours does. They are refused here.
 """
 
 from collections.abc import Callable, Iterator
@@ -35,7 +35,10 @@ def evaluating(model: Any) -> Iterator[None]:
 
 
 class SelfCheck:
-    """Each property raises `UnsupportedError` with the reason, or gives what its check found."""
+    """Checks each way of reaching into a model, once.
+
+    Each property gives what its check found, or raises `UnsupportedError` with the reason.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -67,6 +70,7 @@ class SelfCheck:
 
     @cached_property
     def stock(self) -> Tensor:
+        """The model's own logits, which must not depend on later tokens."""
         logits = self._logits()
         other = self.tokens.clone()
         other[:, 1:] = other[:, 1:].flip(1)
@@ -77,6 +81,7 @@ class SelfCheck:
 
     @cached_property
     def truncation(self) -> None:
+        """Check that a long input can be read in pieces."""
         from lengthgen.pretrained.truncation import truncate  # it imports transformers
 
         size = self.stock.shape[1] // 2
@@ -86,6 +91,7 @@ class SelfCheck:
 
     @cached_property
     def rotary(self) -> RotaryModule:
+        """The model's rotary module, which a copy must be able to replace."""
         rotary, tokens = RotaryModule(self.model), self.tokens.shape[1]
         own = self._logits(partial(rotary.scale, EXTENSIONS.choose("stock").build(tokens, tokens)))
         self._require(own, self.stock, "a copy of its rotary module")
@@ -94,7 +100,10 @@ class SelfCheck:
         return rotary
 
     def _routed(self, pairing: Pairing | None) -> tuple[Tensor, list[Tensor]]:
-        """The logits and each layer's scores, with the model's rotation or the loop's."""
+        """Run the model through our attention, and return its logits and each layer's scores.
+
+        With a `pairing` the rotation is ours, and otherwise the model's.
+        """
         scores: list[Tensor] = []
 
         def observe(tile_scores: Tensor, visible: Tensor, tile: Tile) -> None:
@@ -113,7 +122,7 @@ class SelfCheck:
 
     @cached_property
     def scores(self) -> list[Tensor]:
-        """One for each layer, through the attention interface."""
+        """Each layer's attention scores, which shows that every layer uses the attention interface."""
         ignored = "it does not use transformers' attention interface in every layer"
         if not getattr(self.model, "_can_set_attn_implementation", lambda: True)():
             raise UnsupportedError(ignored)
@@ -125,7 +134,10 @@ class SelfCheck:
 
     @cached_property
     def pairing(self) -> Pairing:
-        """Scores are compared too, since the logits of a model with small weights hardly feel a wrong rotation."""
+        """Which channels the model turns together.
+
+        Scores are compared too, since the logits of a model with small weights hardly feel a wrong rotation.
+        """
         _ = self.rotary, self.scores
         for pairing in _PAIRINGS:
             logits, scores = self._routed(pairing)

@@ -16,7 +16,7 @@ _POSITIONAL = ("input_ids", "attention_mask", "position_ids", "inputs_embeds", "
 
 
 class _EmbeddingCacheLayer(DynamicLayer):
-    """The input embeddings, as one more layer of the cache, so that beam search reorders them with the rest.
+    """Holds the input embeddings as one more layer of the cache, so that beam search reorders them too.
 
     Once the input is too long, every token's keys change at each step. The cache then holds this layer alone.
     """
@@ -26,7 +26,7 @@ class _EmbeddingCacheLayer(DynamicLayer):
 
 
 def truncate(model: Any, size: int, first: int, undo: ExitStack) -> None:
-    """Longer inputs are cut into pieces of `size` from the end, and each is read alone."""
+    """Make the model read a longer input in pieces of `size` from its end, each alone, until `undo` closes."""
     body = model.get_decoder()
     original = body.forward
 
@@ -65,7 +65,7 @@ def truncate(model: Any, size: int, first: int, undo: ExitStack) -> None:
 
 
 def _read_pieces(forward: Any, options: Any, whole: Tensor, real: Tensor, count: int, size: int, first: int) -> Any:
-    """The last piece's output, with the features of the last `count` tokens."""
+    """Run the model on each piece, and return the last output with the features of the last `count` tokens."""
     start, features, output = whole.shape[1] - count, None, None
     for row, slots in enumerate(mask.nonzero()[:, 0] for mask in real):
         kept, others = slots[:first], slots[first:]

@@ -1,4 +1,4 @@
-"""The time and the peak of memory that one measurement takes."""
+"""Measures the time and the peak of memory that one measurement takes."""
 
 import mmap
 import time

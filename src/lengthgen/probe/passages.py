@@ -14,11 +14,13 @@ from lengthgen.tasks.text.tokenizers import HFTokenizer
 SCREENED = 2
 """Passages on which methods are chosen."""
 _CHARACTERS_A_TOKEN = 16
-"""More than any real text needs. It bounds what is held of one document."""
+"""A bound on the characters of a token, which limits what is held of one document."""
 
 
 @dataclass
 class Passage:
+    """A stretch of one document, as tokens."""
+
     tokens: np.ndarray
     widths: np.ndarray
     """The bytes of text that each token covers."""
@@ -30,6 +32,8 @@ class Passage:
 
 @dataclass
 class PassageSelection:
+    """The passages that a corpus offers to a probe."""
+
     documents: list[list[Passage]]
     """Each long enough document's passages, from its start."""
     corpus: str
@@ -40,7 +44,7 @@ class PassageSelection:
         return sum(map(len, self.documents))
 
     def split(self, wanted: int, screening: bool) -> tuple[list[Passage], list[Passage]]:
-        """Passages to report on, and others to choose on. Only a lone document serves both."""
+        """Split into passages to report on and others to choose methods on. Only a lone document serves both."""
         sources = self.documents if len(self.documents) > 1 else [[passage] for passage in self.documents[0]]
         spare = min(SCREENED, max(len(sources) - wanted, len(sources) // 3, 1), len(sources) - 1) if screening else 0
         cut = len(sources) - spare
@@ -52,7 +56,7 @@ def _in_turns(documents: list[list[Passage]]) -> list[Passage]:
 
 
 def select(path: str, field: str, tokenizer: HFTokenizer, span: int, wanted: int) -> PassageSelection:
-    """One pass over the corpus, which keeps the long enough documents with the lowest hashes."""
+    """Pick the passages in one pass over the corpus, from the long enough documents with the lowest hashes."""
     skipped: list[str] = []
     root, most = locate(path, Path()), wanted + SCREENED
     kept: dict[int, list[Passage]] = {}

@@ -49,6 +49,8 @@ class ProbeOptions(Spec):
 
 
 class ProbePlan:
+    """Loads and checks the model, and settles the lengths, the methods and the passages of a probe."""
+
     def __init__(self, options: ProbeOptions, device: str) -> None:
         self.options = options
         self.notes: list[str] = []
@@ -118,7 +120,10 @@ class ProbePlan:
         return sorted({max(longest >> step, 2) for step in range(5)}), selection
 
     def _find_methods(self) -> dict[str, ExtensionMethod]:
-        """In a fixed order. One that does not apply is an error if it was asked for, and a note otherwise."""
+        """Build the methods to measure, in a fixed order.
+
+        One that does not apply is an error if it was asked for, and a note otherwise.
+        """
         asked, longest = self.options.methods, self.lengths[-1]
         wanted = asked or (EXTENSIONS.kinds if longest > self.trained else ())
         methods, left_out = {}, dict[str, list[str]]()
@@ -197,13 +202,13 @@ class ProbePlan:
 
 
 def _leading(tokenizer: Any) -> list[int]:
-    """BOS, if the tokenizer adds it."""
+    """The tokens that start every input: BOS if the tokenizer adds it, and otherwise none."""
     plain, whole = (tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
     return whole[:1] if whole[:1] != plain[:1] else []
 
 
 def _fingerprint(model: Any) -> str:
-    """Of the config and a sample of every weight, so that a model is known wherever it lies."""
+    """A digest of the config and a sample of every weight, by which a model is known wherever it lies."""
     content = hashlib.sha256(str(getattr(model.config, "rope_parameters", "")).encode())
     for weight in model.parameters():
         content.update(weight.flatten()[:: max(weight.numel() // 256, 1)].float().cpu().numpy().tobytes())

@@ -15,6 +15,8 @@ from lengthgen.store.run_records import DiagnosisRecord, PositionBin
 
 
 class RetrievalAnswer(NamedTuple):
+    """The outcome of one retrieval question."""
+
     task: str
     trial: int
     depth: int
@@ -81,10 +83,11 @@ class ProbeResult:
         return mean_interval([a - b for a, b in zip(before, after, strict=True)])
 
     def gain(self, method: str, length: int) -> Interval | None:
-        """Over truncation."""
+        """How much lower a method's loss is than truncation's."""
         return self.saving((method, length), ("truncate", length))
 
     def short_cost(self, method: str) -> Interval | None:
+        """How much a method adds to the loss on inputs of the trained length."""
         return self.saving(("stock", self.reference), (method, self.reference))
 
     def answers(self, method: str, length: int) -> Iterator[RetrievalAnswer]:

@@ -17,6 +17,8 @@ _DECOYS = {"red": 97315, "blue": 95862, "green": 99048, "black": 96570, "white":
 
 @dataclass(frozen=True)
 class Needle:
+    """A named number, hidden at a depth in percent of the text."""
+
     name: str
     value: int
     depth: int
@@ -32,6 +34,8 @@ class Needle:
 
 @dataclass(frozen=True)
 class RetrievalPrompt:
+    """The needles that a prompt hides, and those that it asks for."""
+
     hidden: tuple[Needle, ...]
     asked: tuple[Needle, ...]
 
@@ -39,7 +43,7 @@ class RetrievalPrompt:
         return [[(needle.answer, needle.depth) for needle in self.hidden], [needle.answer for needle in self.asked]]
 
     def without_needles(self) -> "RetrievalPrompt":
-        """The control. A lone needle is left out, so all its depths share one control.
+        """The control for this prompt. A lone needle is left out, so all its depths share one control.
 
         Several keep their places and get other numbers, since any one of them shows what the answers look like.
         """
@@ -48,7 +52,10 @@ class RetrievalPrompt:
 
 
 def retrieval_prompts(trial: int) -> dict[str, list[RetrievalPrompt]]:
-    """`passkey` hides one needle. `multikey` hides five and asks for three, in an order that turns with the trial."""
+    """The prompts of one trial, by task.
+
+    `passkey` hides one needle. `multikey` hides five and asks for three, in an order that turns with the trial.
+    """
     rng = Stream.NEEDLES.generator(trial)
     values = (rng.choice(85_000, len(_DECOYS) + 1, replace=False) + 10_000).tolist()
     alone = [(Needle("pass", values[-1], depth),) for depth in DEPTHS]
@@ -61,7 +68,7 @@ def retrieval_prompts(trial: int) -> dict[str, list[RetrievalPrompt]]:
 def write_prompt(
     prompt: RetrievalPrompt, filler: np.ndarray, tokenizer: HFTokenizer, size: int
 ) -> tuple[np.ndarray, list[slice]]:
-    """Exactly `size` tokens with every needle whole, and where each answer lies, counted from the end."""
+    """Write exactly `size` tokens with every needle whole, and say where each answer lies, counted from the end."""
 
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text)[0].tolist()

@@ -20,19 +20,21 @@ _PARTS = {"weights": "another model", "dtype": "another dtype", "corpus": "other
 
 
 class ProbeListener:
-    """Follows a probe as it runs. This one says nothing."""
+    """Receives a probe's progress. This base class ignores all of it."""
 
     def notice(self, text: str) -> None:
         pass
 
     def begin(self, seconds: float, stored: int) -> None:
-        """The time that it should take, and the measurements that are there already."""
+        """Learn how long the probe should take, and how many measurements are stored already."""
 
     def update(self, text: str, share: float, seconds_left: float) -> None:
         pass
 
 
 class ProbeRunner:
+    """Takes the measurements that a probe's folder lacks, and ranks the methods."""
+
     def __init__(self, plan: ProbePlan, folder: ProbeFolder, listener: ProbeListener) -> None:
         self.plan, self.folder, self.listener = plan, folder, listener
         self.schedule = ProbeSchedule(plan)
@@ -80,7 +82,7 @@ class ProbeRunner:
         return sorted(losses, key=lambda name: (round(fmean(losses[name] or [0]), 5), changes[name]))
 
     def _finalists(self, ranking: list[str] | None) -> list[str]:
-        """The best few, with at least one that sees the whole input. Before the screening, a guess."""
+        """Pick the best few methods, with at least one that sees the whole input. With no ranking yet, guess."""
         plan, shown = self.plan, self.plan.shown()
         if plan.options.methods is not None or not plan.screened:
             return shown

@@ -1,4 +1,4 @@
-"""A probe as a list of small measurements, each stored under all that it depends on."""
+"""Lists a probe's measurements, each with all that it depends on."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -23,14 +23,18 @@ _FLOPS_A_WATCHED_SCORE = 1500
 
 @dataclass
 class PlannedMeasurement:
+    """One measurement to take."""
+
     place: Placement
     settings: list[Any]
-    """Work with equal settings has one result, whichever method asks for it."""
+    """All that the result depends on. Equal settings have one result, whichever method asks for it."""
     flops: float
     run: Callable[[], Values]
 
 
 class ProbeSchedule:
+    """Lists the measurements of a probe's screening, and those of its finalists."""
+
     def __init__(self, plan: ProbePlan) -> None:
         self.plan, self.scorer = plan, plan.scorer
         self._rows = table_rows(plan.model)
@@ -97,7 +101,7 @@ class ProbeSchedule:
                 yield PlannedMeasurement(place, settings, flops + scores * _FLOPS_A_WATCHED_SCORE, run)
 
     def _fit_prompts(self) -> dict[str, list[int]]:
-        """A control inside the trained length, and every length past it, as far as the needles fit."""
+        """Choose each retrieval task's lengths: a control inside the trained one, and all past it that fit."""
         plan, fitting = self.plan, {}
         inside = [length for length in plan.lengths if length <= plan.trained]
         for task, (prompt, *_) in retrieval_prompts(0).items():
@@ -119,7 +123,7 @@ class ProbeSchedule:
         return True
 
     def _fit_diagnostics(self) -> list[int]:
-        """They cost many passes, so beside other measures they stop at the first length past the trained one."""
+        """Choose the lengths to diagnose. Beside other measures that is only one, since each costs many passes."""
         plan = self.plan
         try:
             _ = plan.check.scores
@@ -137,7 +141,7 @@ class ProbeSchedule:
         return self.plan.methods["stock"] if method.leaves_alone(length) else method
 
     def _on_passage(self, name: str, length: int) -> tuple[ExtensionMethod, int]:
-        """Truncating a passage is the stock model at a shorter length."""
+        """The method and the length that give the same loss most cheaply. Truncation is the stock model, shorter."""
         method = self._in_effect(name, length)
         if (kept := method.kept()) is not None and kept[1] == len(self.scorer.bos):
             return self.plan.methods["stock"], kept[0]
@@ -160,7 +164,7 @@ class ProbeSchedule:
 
     @cached_property
     def _weights(self) -> int:
-        """Those that every token passes through."""
+        """The number of weights that every token passes through."""
         model = self.plan.model
         tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
         return sum(weight.numel() for weight in set(model.parameters()) - tables)

@@ -1,4 +1,4 @@
-"""What a probe measures on one input. Each result is plain data, ready to store."""
+"""Takes a probe's measurements on one input."""
 
 from dataclasses import dataclass
 
@@ -19,11 +19,14 @@ _SAMPLED_AN_OCTAVE = 128
 
 @dataclass
 class PassageScorer:
-    """A length counts every token that the model sees, BOS included. One more follows, as the last target."""
+    """Builds a model's input from a passage, and scores the model on it.
+
+    A length counts every token that the model sees, BOS included. One more follows, as the last target.
+    """
 
     tokenizer: HFTokenizer
     bos: list[int]
-    """Empty unless the tokenizer starts every input with it."""
+    """The BOS token, if the tokenizer starts every input with it."""
     targets: int
 
     def span(self, length: int) -> int:
@@ -35,7 +38,10 @@ class PassageScorer:
         return tokens if len(tokens) <= size + 1 else np.concatenate([tokens[:first], tokens[first - size - 1 :]])
 
     def loss(self, predictor: HFPredictor, passage: Passage, length: int, by_position: bool) -> LossValues:
-        """On the passage's last tokens. By position it is sampled, as the output layer can cost more than the rest."""
+        """Measure the loss on a passage's last tokens.
+
+        The loss by position is sampled, since the output layer can cost more than the rest of the model.
+        """
         tokens = self._row(predictor, passage.tokens[-self.span(length) :])
         seen = np.arange(1, len(tokens))
         sampled = by_position & (seen % np.maximum(2 ** np.log2(seen).astype(int) // _SAMPLED_AN_OCTAVE, 1) == 0)

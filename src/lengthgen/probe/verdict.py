@@ -37,7 +37,7 @@ def stable_length(probe: ProbeResult, method: str) -> int | None:
 
 
 def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
-    """Each with its heading."""
+    """Yield each sentence of the verdict with its heading."""
     claimed, longest = probe.record.claimed, probe.lengths[-1]
     text = f"{claimed:,} tokens, by its config." if claimed else "Its config gives none."
     yield (
@@ -66,7 +66,7 @@ def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
 
 
 def _recall(probe: ProbeResult) -> str:
-    """What the loss on ordinary text hides."""
+    """Say which methods find a far pass key, which the loss on ordinary text does not show."""
     longest, parts = probe.lengths[-1], []
     for name in probe.methods:
         found = [a for a in probe.answers(name, longest) if a.task == "passkey" and a.depth == DEPTHS[0]]
@@ -89,7 +89,7 @@ def _stability(probe: ProbeResult) -> str:
 
 
 def _help(probe: ProbeResult) -> str:
-    """The last step in length, among the stable ones, whose gain has an interval above zero."""
+    """Say how far context helps: to the last stable step in length whose gain has an interval above zero."""
     limit = stable_length(probe, "stock") or 0
     stable = [length for length in probe.lengths_of("loss") if length <= limit]
     if len(stable) < 2:
@@ -124,7 +124,7 @@ def _best(probe: ProbeResult) -> str:
 
 
 def usage(probe: ProbeResult) -> str:
-    """Python that applies the chosen method, and truncation too if that is as good."""
+    """Write the Python that applies the chosen method, and truncation too if that is as good."""
     longest, chosen = probe.lengths[-1], probe.chosen
     if longest <= probe.trained or not probe.lengths_of("loss"):
         return ""

@@ -90,7 +90,7 @@ def _maps(name: str, seeds: str, maps: AttentionMaps) -> RenderedFigure:
 
 
 def score_curves(curves: Mapping[str, np.ndarray]) -> RenderedFigure:
-    """Each encoding's (heads, distances) scores before training."""
+    """Plot each encoding's (heads, distances) scores before training."""
     figure, grid = style.panels(list(curves), sharex=True)
     for index, (axes, scores) in enumerate(zip(grid, curves.values(), strict=True)):
         steps = np.unique(np.geomspace(1, scores.shape[1], 1500).astype(int))

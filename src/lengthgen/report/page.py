@@ -69,7 +69,7 @@ def _sections_of_all_groups(study: StudyResult) -> Iterator[Section]:
 
 
 def _mistakes(method: MethodResult) -> list[dict[str, Any]]:
-    """From the shortest failing lengths, where they are easiest to read, and from several seeds."""
+    """Pick mistakes to show: from the shortest failing lengths, where they are easiest to read, and several seeds."""
     found = [
         {"rank": (cell.length, number), "seeds": run.label, "length": cell.length, **vars(mistake)}
         for run in method.runs

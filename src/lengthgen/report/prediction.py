@@ -17,7 +17,7 @@ _LEAST_METHODS = 4
 
 @dataclass
 class _Point:
-    """One run."""
+    """One run's diagnostics, and how much it loses on long inputs."""
 
     method: int
     outcome: float

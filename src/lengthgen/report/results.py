@@ -21,6 +21,8 @@ _BETTER_THAN_UNIGRAMS = 0.9
 
 @dataclass
 class RunResult:
+    """One run's status and scores under one method."""
+
     init_seed: int
     data_seed: int
     folder: RunFolder
@@ -45,7 +47,10 @@ class RunResult:
 
 
 class MethodResult:
-    """Diverged runs count, as the worst possible. Failed and unfinished ones say nothing, and are left out."""
+    """One method's runs, with the verdict on each.
+
+    Diverged runs count, as the worst possible. Failed and unfinished ones say nothing, and are left out.
+    """
 
     def __init__(self, name: str, record: MethodRecord, runs: list[RunResult]) -> None:
         self.name, self.record, self.runs = name, record, runs
@@ -57,7 +62,7 @@ class MethodResult:
         scored = [set(run.scores.cells) for run in self.counted if not run.diverged]
         shared = set.intersection(*scored) if scored else planned
         self.lengths: list[int] = sorted(length for length, second in shared if second is None)
-        """Those that every counted run has. Verdicts use no others."""
+        """The lengths that every counted run has. Verdicts use no others."""
         self.all_lengths = sorted({*self.lengths, *(n for run in runs for n, second in run.scores.cells if not second)})
 
     def value(self, run: RunResult, length: int, metric: str | None = None, second: int | None = None) -> float | None:
@@ -80,7 +85,7 @@ class MethodResult:
         return next((cell.out_of_range for run in self.runs if (cell := run.cell(length)) and cell.out_of_range), None)
 
     def merit(self, run: RunResult, length: int) -> float:
-        """Positive where a run passes: its exact match over the threshold, or its room under the tolerance."""
+        """By how much a run passes: its exact match over the threshold, or its room under the tolerance."""
         value, threshold = self.value(run, length), self.record.threshold
         if value is None:
             return -math.inf
@@ -117,7 +122,7 @@ class MethodResult:
         return OUT_OF_RANGE if self.out_of_range(self.lengths[self.lengths.index(reach) + 1]) else BREAKS
 
     def ranked(self) -> list[RunResult]:
-        """From worst to best, by the mean score past the training length. For display; nothing is selected."""
+        """The runs from worst to best, by their mean score past the training length. Nothing is selected on this."""
         longer = [length for length in self.lengths if length > self.train_length] or self.lengths
         sign = 1 if self.bounded else -1
         return sorted(self.counted, key=lambda run: sign * sum(self.value(run, length) or 0 for length in longer))
@@ -125,11 +130,13 @@ class MethodResult:
 
 @dataclass
 class StudyResult:
+    """The results of all methods of a study."""
+
     name: str
     methods: list[MethodResult]
 
     def groups(self) -> list[list[MethodResult]]:
-        """Methods whose scores can share an axis."""
+        """Group the methods whose scores can share an axis."""
         groups: dict[tuple[str, str], list[MethodResult]] = {}
         for method in self.methods:
             groups.setdefault((method.metric, method.record.unit), []).append(method)
@@ -150,7 +157,7 @@ def read_study_result(study: StudyFolder) -> StudyResult:
 
 
 def read_run_result(run: RunFolder, records: dict[str, MethodRecord]) -> StudyResult:
-    """One run as a study of its own."""
+    """Read one run as if it were a study of its own."""
     config = run.config()
     methods = [MethodResult(name, record, [_run_result(run, record, config)]) for name, record in records.items()]
     return StudyResult(run.path.resolve().name, methods)

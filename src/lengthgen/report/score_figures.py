@@ -15,7 +15,7 @@ from lengthgen.report.score_tables import lengths_of
 from lengthgen.report.seed_tables import seed_grid
 
 MOST_PANELS = 36
-"""Figures with a panel for each method show the first so many."""
+"""The most methods in a figure that has a panel for each."""
 
 
 def _scores(method: MethodResult, look: int, metric: str) -> Series:

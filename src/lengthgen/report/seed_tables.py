@@ -11,7 +11,7 @@ from lengthgen.report.results import MethodResult, RunResult
 from lengthgen.report.score_tables import lengths_of, score_text, share_text
 
 _ALL_PAIRS = 8
-"""With more methods, each is compared with the first alone."""
+"""The most methods that are compared in all pairs. With more, each is compared with the first alone."""
 
 
 def seeds_by_length(methods: list[MethodResult]) -> Table:

@@ -14,7 +14,7 @@ def _runs(study: StudyResult) -> Iterator[tuple[MethodResult, RunResult, Row]]:
 
 
 def result_rows(study: StudyResult) -> Iterator[Row]:
-    """A run with no score says why in the metric's place, so that it is not overlooked."""
+    """Yield the rows of results.csv. A run with no score says why in the metric's place, so it is not overlooked."""
     for method, run, who in _runs(study):
         if run.diverged:
             yield from ((*who, *size, "diverged", 1, None) for size in method.record.sizes)

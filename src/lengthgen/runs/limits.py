@@ -10,6 +10,7 @@ MOST_TEST_TOKENS = 10**10
 
 
 def check_training(training: TrainingSpec, parameters: int, hardware: Hardware) -> None:
+    """Refuse a model or a batch that cannot be trained on this hardware."""
     model, train, device = training.model, training.train, hardware.device
     if train.batch_size < hardware.processes:
         raise InputError(f"must be at least {hardware.processes}, an example for each process", "train.batch_size")
@@ -27,6 +28,7 @@ def check_training(training: TrainingSpec, parameters: int, hardware: Hardware) 
 
 
 def check_tests(training: TrainingSpec, test: InputBounds, examples: int, device: str) -> None:
+    """Refuse a test that has too many tokens, or that cannot fit on the device."""
     if examples * test.tokens > MOST_TEST_TOKENS:
         raise InputError(
             f"{examples:,} examples of {test.tokens:,} tokens pass the limit of {MOST_TEST_TOKENS:,} tokens in all",

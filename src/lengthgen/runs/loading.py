@@ -1,4 +1,4 @@
-"""A stored run as a model to use from Python."""
+"""Loads a stored run as a model to use from Python."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -42,7 +42,7 @@ class Model(nn.Module):
         }
 
     def forward(self, tokens: Tensor, ids: Tensor | None = None) -> Tensor:
-        """Logits (batch, n, vocabulary) for tokens (batch, n). IDs may be left out where they are consecutive."""
+        """Compute logits (batch, n, vocabulary) for tokens (batch, n). Consecutive IDs may be left out."""
         if ids is None:
             if not self._predictor.scheme.consecutive:
                 raise InputError("this model's IDs are not consecutive: pass those that `encode` returns")
@@ -66,21 +66,21 @@ class Model(nn.Module):
         return attempt(self._stored, self._predictor, problem)[0]
 
     def evaluate(self, length: int, examples: int | None = None) -> dict[str, float]:
-        """Each metric at one length. Nothing is stored."""
+        """Measure each metric at one length. Nothing is stored."""
         cell = self._evaluator(length, examples).score(self._predictor, Size(length))
         if cell.out_of_range:
             raise InputError(cell.out_of_range)
         return cell.metrics
 
     def diagnose(self, length: int, examples: int = 64, skip_first: bool = False) -> Diagnosis:
-        """The receptive field and attention statistics at one length. Nothing is stored."""
+        """Measure the receptive field and the attention statistics at one length. Nothing is stored."""
         diagnosis_inputs = self._evaluator(length, None).diagnosis_inputs(
             length, EvalConfig.read({"examples": examples}).examples
         )
         return diagnose(self._predictor, diagnosis_inputs, skip_first)
 
     def certify(self) -> dict[str, Any]:
-        """A certificate for all lengths, or a counterexample, for the stored weights. Nothing is stored."""
+        """Certify the stored weights for all lengths, or find a counterexample. Nothing is stored."""
         return dump_record(certify_run(self._stored))
 
     def _evaluator(self, length: int, examples: int | None) -> Evaluator:
@@ -101,7 +101,7 @@ def attempt(
     problem: str,
     progress: Callable[[int, int], None] | None = None,
 ) -> tuple[str, str]:
-    """The model's answer, and the right one."""
+    """Solve a problem, and return the model's answer with the right one."""
     task = symbolic_task(stored)
     frame = task.pose(problem)
     return read_answer(task, decode(predictor, frame, progress)), read_answer(task, frame.tokens[frame.target])

@@ -34,7 +34,7 @@ def diagnosed_sizes(sizes: Sequence[Size], train_length: int) -> list[Size]:
 
 
 class RunMeasurer:
-    """One method's scores on one run."""
+    """Measures one run under one method, and stores each result as it comes."""
 
     def __init__(self, stored: StoredMethod, evaluator: Evaluator, device: str, announce: Announce) -> None:
         self.stored, self.evaluator, self.announce = stored, evaluator, announce
@@ -42,7 +42,7 @@ class RunMeasurer:
 
     @cached_property
     def scores(self) -> RunScores:
-        """Read on first use, by when the caller holds the run's lock."""
+        """The stored scores. They are read on first use, by when the caller holds the run's lock."""
         return self.stored.run.scores(self.stored.method.settings(self.evaluator))
 
     def score(self, sizes: Sequence[Size]) -> None:
@@ -75,7 +75,7 @@ class RunMeasurer:
         return self.stored.run.path / ("certificate.json" if first else f"certificate-{slug(name)}.json")
 
     def certify(self) -> Certificate:
-        """Also kept as a file of its own, to hand on with the weights."""
+        """Certify the run. The certificate also gets a file of its own, to hand on with the weights."""
         stored = self.stored
         self.announce(f"certifying {stored.method.name}")
         self.scores.certificate = certificate = certify_run(stored)

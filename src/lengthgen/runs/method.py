@@ -1,4 +1,4 @@
-"""A setup together with how it is evaluated."""
+"""A method: how its models are trained, and how they are evaluated."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,13 +24,15 @@ from lengthgen.verify.conditions import check_conditions
 
 @dataclass(frozen=True)
 class Method:
+    """A training specification, with the tests, the encodings and the pattern of its evaluation."""
+
     name: str
     training: TrainingSpec
     eval: EvalConfig
     encodings: list[Choice[Encoding]]
-    """As evaluated."""
+    """The trained encodings, with the changes of `eval.encoding`."""
     pattern: Choice[Pattern]
-    """As evaluated."""
+    """The trained pattern, or that of `eval.pattern`."""
 
     @classmethod
     def read(
@@ -107,7 +109,7 @@ class Method:
 
 
 def _stated(choice: Choice[Any]) -> dict[str, Any]:
-    """Without the options at their defaults, so that a later release's new options change no key."""
+    """Dump a choice without the options at their defaults, so that a later release's new options change no key."""
     return {"kind": choice.kind, **choice.config.model_dump(mode="json", exclude_defaults=True)}
 
 
@@ -116,7 +118,7 @@ def _shapes(decoder: Decoder) -> dict[str, torch.Size]:
 
 
 def _change_encodings(trained: list[Choice[Encoding]], changes: Any) -> list[dict[str, Any]]:
-    """A trained kind takes the new options, and any other kind is added. None is ever dropped."""
+    """Apply `eval.encoding` to the trained encodings: a trained kind takes new options, and any other is added."""
     tables = {choice.kind: choice.dump() for choice in trained}
     for change in map(as_table, as_list(changes)):
         kind = change.get("kind", trained[0].kind if len(trained) == 1 else None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class RunRequest:
-    """A run to carry out."""
+    """Asks for one run to be trained, and measured under each of these methods."""
 
     run: str
     methods: list[str]

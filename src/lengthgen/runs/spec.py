@@ -1,4 +1,4 @@
-"""Everything that fixes a model's weights, apart from its seeds."""
+"""Specifies a training: everything that fixes a model's weights, apart from its seeds."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -35,6 +35,8 @@ def sources_of(choices: list[Choice[Any]]) -> dict[str, Path]:
 
 @dataclass(frozen=True)
 class TrainingSpec:
+    """The task, the position method, the model and the training options of a run."""
+
     task: Choice[DataSource]
     ids: Choice[IdScheme]
     encodings: list[Choice[Encoding]]
@@ -48,7 +50,7 @@ class TrainingSpec:
 
     @classmethod
     def read(cls, table: dict[str, Any], origin: Path, files: Files | None = None) -> Self:
-        """From a method's table in a study file."""
+        """Read a method's table from a study file."""
         with under("task"):
             task = TASKS.choose(table.get("task", {}), origin, files)
         with under("ids"):
@@ -148,7 +150,7 @@ class TrainingSpec:
         )
 
     def identity(self) -> dict[str, Any]:
-        """Two setups with the same identity train the same model."""
+        """All that the trained weights depend on. Two specifications with the same identity share their runs."""
         record = dump_record(self.record())
         del record["extent"]
         record["train"] = {key: value for key, value in record["train"].items() if key not in OPERATIONAL}

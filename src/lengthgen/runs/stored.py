@@ -1,4 +1,4 @@
-"""A run's config: written when it is planned, and read back as a method."""
+"""Writes a run's config, and reads it back as a method with its weights."""
 
 import platform
 import tempfile
@@ -46,7 +46,7 @@ def write_run(
 
 
 class StoredMethod:
-    """One of a run's methods, with its task."""
+    """Reads one of a run's methods from its config, and opens its task."""
 
     def __init__(self, run: RunFolder, name: str | None, trust_code: bool) -> None:
         self.run, self.config = run, run.config()
@@ -67,14 +67,14 @@ class StoredMethod:
         return self.method.training.open_task(self.origin, Path(self._scratch.name))
 
     def evaluator(self, device: str, **changes: Any) -> Evaluator:
-        """The method's tests with other `[eval]` keys. Lengths past the limits are refused."""
+        """Build the method's evaluator with other `[eval]` keys. Lengths past the limits are refused."""
         evaluator = self.method.evaluator(self.task, **changes)
         longest = self.task.footprint(Size(evaluator.lengths[-1]))
         check_tests(self.method.training, longest, evaluator.config.examples, device)
         return evaluator
 
     def _find_code(self, trusted: bool) -> dict[str, Path]:
-        """The user's files as they were in training: the originals if unchanged, or else the run's copies."""
+        """Find the user's files as they were in training: the originals if unchanged, or else the run's copies."""
         training, changes = self.record.setup, self.record.eval["encoding"] or []
         # From the kinds themselves, which are what would be imported.
         choices = [training.task, *training.encoding, *as_list(changes)]
@@ -96,7 +96,7 @@ class StoredMethod:
 
 
 def restore_predictor(stored: StoredMethod, device: str) -> DecoderPredictor:
-    """The run's final weights, under the method's evaluation settings."""
+    """Load the run's final weights, under the method's evaluation settings."""
     run = stored.run
     if not run.weights.exists():
         status = run.status()

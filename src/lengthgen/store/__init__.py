@@ -1,1 +1,1 @@
-"""Study and run folders. Nothing here imports torch."""
+"""Reads and writes the folders of studies, runs and probes. Nothing here imports torch."""

@@ -17,7 +17,7 @@ M = TypeVar("M")
 
 
 class ResultFolder(Generic[M]):
-    """What a study and a probe have in common."""
+    """A folder with a manifest, a lock and a report: a study or a probe."""
 
     manifest_name: str
     manifest_type: type[M]
@@ -58,7 +58,7 @@ class ResultFolder(Generic[M]):
                 raise
 
     def refuse_if_foreign(self) -> None:
-        """Without a manifest, files of these names are somebody else's."""
+        """Refuse a folder that has our files' names but no manifest, since they are somebody else's."""
         for path in (self.results, self.report, self.figures, self.path / "runs", self.path / "measurements"):
             if path.exists() and not self.manifest_file.exists():
                 kind = self.manifest_file.stem
@@ -72,7 +72,7 @@ class ResultFolder(Generic[M]):
 
 
 class ProbeFolder(ResultFolder[ProbeManifest]):
-    """The measurements of one pretrained model on one corpus."""
+    """The folder of a probe: the measurements of one pretrained model on one corpus."""
 
     manifest_name = "probe.json"
     manifest_type = ProbeManifest
@@ -90,7 +90,7 @@ class ProbeFolder(ResultFolder[ProbeManifest]):
 
 
 class StudyFolder(ResultFolder[StudyManifest]):
-    """Methods × seeds, with their runs and everything made from them."""
+    """The folder of a study: its runs, and everything made from them."""
 
     manifest_name = "study.json"
     manifest_type = StudyManifest
@@ -108,6 +108,7 @@ class StudyFolder(ResultFolder[StudyManifest]):
 
     @classmethod
     def around(cls, run: RunFolder) -> "StudyFolder | None":
+        """The study that a run lies in, if it lies in one."""
         home = run.path.resolve().parent
         study = cls(home.parent)
         return study if home.name == "runs" and study.manifest_file.is_file() else None

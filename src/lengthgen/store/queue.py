@@ -15,6 +15,7 @@ def live_jobs() -> dict[str, str] | None:
 
 
 def forget() -> None:
+    """Make the next call ask Slurm again."""
     _ask.cache_clear()
 
 

@@ -14,7 +14,7 @@ from lengthgen.store.study_records import RunConfig
 
 
 class RunFolder:
-    """One training: its config, weights, log, resume state and scores."""
+    """The folder of one run: its config, weights, log, checkpoints and scores."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -47,7 +47,7 @@ class RunFolder:
         write_json(self.config_file, {"format": FORMAT, **dump_record(config)})
 
     def checkpoints(self) -> list[Path]:
-        """Newest first."""
+        """The checkpoint files, the newest first."""
         return sorted(self.path.glob("checkpoint-*.safetensors"), reverse=True)
 
     def checkpoint(self, step: int) -> Path:
@@ -58,7 +58,7 @@ class RunFolder:
         return self.weights.exists() or bool(self.checkpoints())
 
     def clear_leftovers(self) -> None:
-        """Before training: the halves of files that a kill left, and whatever was measured on earlier weights."""
+        """Delete the halves of files that a kill left, and whatever was measured on earlier weights."""
         shutil.rmtree(self.path / "scores", ignore_errors=True)
         for file in [*self.path.glob(".*.safetensors.*.partial"), *self.path.glob("certificate*.json")]:
             file.unlink(missing_ok=True)
@@ -70,7 +70,7 @@ class RunFolder:
             return RunStatus("stopped" if self.holds_results() else "waiting")
 
     def status(self) -> RunStatus:
-        """As stored, unless the lock or Slurm's queue shows otherwise."""
+        """The run's status as stored, unless the lock or Slurm's queue shows otherwise."""
         status = self.stored_status()
         if status.ended:
             return status

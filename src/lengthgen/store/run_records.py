@@ -182,7 +182,7 @@ class RunStatus:
     step: int = 0
     loss: float | None = None
     seconds: float = 0.0
-    """Spent training so far."""
+    """The time spent training so far."""
     detail: str = ""
     """The cause of a failure, or what is being scored."""
 

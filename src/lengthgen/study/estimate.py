@@ -1,4 +1,4 @@
-"""How long a plan will take, from timing a little of its real work."""
+"""Estimates how long a plan will take, by timing a little of its real work."""
 
 import time
 from collections.abc import Callable
@@ -14,15 +14,17 @@ from lengthgen.study.plan import StudyPlan
 from lengthgen.tasks import DataSource
 
 _TIMED_TOKENS = 4096
-"""A larger batch is timed on a part of this size, on a CPU."""
+"""The most tokens that are timed on a CPU. A larger batch is timed on a part of this size."""
 _SECONDS = 0.4
 
 
 @dataclass
 class TimeEstimate:
+    """The time that one method's runs will take."""
+
     method: str
     runs: int
-    """Still to do."""
+    """How many of its runs are still to do."""
     parameters: int
     training: float
     """Seconds for one run; 0 where an earlier method's training is shared."""
@@ -30,7 +32,7 @@ class TimeEstimate:
 
 
 def estimate(plan: StudyPlan) -> tuple[list[TimeEstimate], float]:
-    """Each method's costs, and the seconds of all runs added up."""
+    """Estimate each method's costs, and the seconds of all runs added up."""
     rows: dict[str, TimeEstimate] = {}
     step_seconds: dict[str, float] = {}
     total, threads = 0.0, torch.get_num_threads()
@@ -71,7 +73,7 @@ def time_step(method: Method, task: DataSource, device: str) -> float:
 
 
 def _time_scoring(method: Method, task: DataSource, device: str) -> float:
-    """Long tests are not run: their time is extrapolated from the growth up to a few thousand tokens."""
+    """Estimate the seconds to score one run. Long tests are extrapolated from those up to a few thousand tokens."""
     with seeded(0):
         model = DecoderPredictor(method.build(task).to(device).eval(), method.training.ids.build())
     total = 0.0
@@ -92,7 +94,7 @@ def _time_scoring(method: Method, task: DataSource, device: str) -> float:
 
 
 def _time(action: Callable[[int], object]) -> float:
-    """The mean of a few calls after one to warm up, or that one alone if it is slow."""
+    """Time an action: the mean of a few calls after one to warm up, or that one alone if it is slow."""
     started = time.perf_counter()
     action(0)
     if (first := time.perf_counter() - started) > 10 * _SECONDS:

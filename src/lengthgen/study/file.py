@@ -27,7 +27,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 @dataclass
 class MethodDraft:
-    """One method as written."""
+    """One method as the study file gives it, before its keys are checked."""
 
     table: OptionTable
     """The study's sections with the method's changes."""
@@ -38,6 +38,8 @@ class MethodDraft:
 
 @dataclass
 class StudyFile:
+    """A study file as read: its methods with sweeps expanded, and where their keys came from."""
+
     label: str
     origin: Path
     """The folder that paths are relative to."""
@@ -138,7 +140,7 @@ def _read_methods(study: StudyFile, written: OptionTable, table: OptionTable) ->
 
 
 def kept_values(study: StudyFile) -> list[str]:
-    """Notices for methods whose own settings outrank an override."""
+    """Write a notice for each method whose own setting outranks an override."""
     return [
         f"methods.{name} keeps its own {'.'.join(key)}"
         for name, own in {draft.written_as: draft.own for draft in study.methods.values()}.items()
@@ -154,7 +156,7 @@ def _check_keys(table: OptionTable, known: Sequence[str]) -> None:
 
 
 def _read_seeds(value: Any) -> list[tuple[int, int]]:
-    """Pairs of an init seed and a data seed."""
+    """Read `seeds` as pairs of an init seed and a data seed."""
     with under("seeds"):
         if not isinstance(value, dict):
             return [(seed, seed) for seed in _seed_list(value)]

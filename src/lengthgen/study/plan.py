@@ -35,6 +35,8 @@ _WORK_A_THREAD = 2 * 10**8
 
 @dataclass
 class PlannedRun:
+    """One pair of seeds, with the methods that share its training."""
+
     name: str
     init_seed: int
     data_seed: int
@@ -54,7 +56,10 @@ class _UnsizedMethod:
 
 
 class StudyPlan:
-    """Making one writes nothing but tokenized corpora. `commit` writes the rest."""
+    """Checks a study's methods, and works out the runs that its folder lacks.
+
+    Making a plan writes nothing but tokenized corpora. `commit` writes the rest.
+    """
 
     def __init__(self, study: StudyFile, folder: StudyFolder, only: Sequence[str] | None, hardware: Hardware) -> None:
         self.study, self.folder, self.hardware, self.device = study, folder, hardware, hardware.device
@@ -62,7 +67,7 @@ class StudyPlan:
         """The manifest's methods, stored ones included."""
         self.runs: dict[str, PlannedRun] = {}
         self.tasks: dict[str, DataSource] = {}
-        """By method."""
+        """The task of each chosen method."""
         self._skipped_files: list[str] = []
         self._opened: dict[str, tuple[DataSource, dict[str, Any], InputBounds]] = {}
         chosen = _select(study, only)
@@ -71,7 +76,7 @@ class StudyPlan:
         self._share_windows(all_unsized, stored)
         self._require_same_study(all_unsized, stored)
         self._keys = {name: digest(unsized.training.identity()) for name, unsized in all_unsized.items()}
-        """Methods with one key share their training."""
+        """A digest of each method's training. Methods with the same one share their runs."""
         self._study_runs = len(
             {(key, seeds) for name, key in self._keys.items() for seeds in study.methods[name].seeds}
         )
@@ -82,6 +87,7 @@ class StudyPlan:
         self.records = {name: self.records[name] for name in [*study.methods, *stored] if name in self.records}
 
     def pending(self) -> list[PlannedRun]:
+        """The runs that lack their weights or some of their scores."""
         return [
             run
             for run in self.runs.values()
@@ -100,12 +106,13 @@ class StudyPlan:
         return [*kept_values(self.study), *self._skipped_files, *warnings]
 
     def threads(self, run: PlannedRun) -> int:
-        """It depends on neither --jobs nor what is left to do, so neither can change a result."""
+        """The CPU threads of a run. They depend on neither --jobs nor what is left to do, which so change no result."""
         training, parameters = run.methods[0].training, self.records[run.methods[0].name].parameters
         useful = parameters * training.train.batch_size * training.sizes.train_tokens // _WORK_A_THREAD
         return training.train.threads or max(min(self.hardware.cores or count_cores() // self._study_runs, useful), 1)
 
     def commit(self) -> None:
+        """Write the manifest, and each run's config and status."""
         # The manifest first: a folder that has runs and no manifest would look like somebody else's.
         self.folder.write_manifest(StudyManifest(self.study.name, self.records))
         for planned in self.runs.values():
@@ -182,7 +189,7 @@ class StudyPlan:
             return _UnsizedMethod(draft, replace(training, data=data), evaluator.config, task, train, test)
 
     def _share_windows(self, all_unsized: dict[str, _UnsizedMethod], stored: dict[str, MethodRecord]) -> None:
-        """Methods on one corpus are scored on the same targets, whatever lengths each asks for."""
+        """Give the methods on one corpus the same targets, whatever lengths each asks for."""
         contexts: dict[str, int] = {}
         known = [(record.setup.data, record.eval["context"]) for record in stored.values()]
         for data, context in known + [
@@ -262,7 +269,7 @@ def _sized_for(record: MethodRecord) -> InputBounds:
 
 
 def _select(study: StudyFile, only: Sequence[str] | None) -> list[str]:
-    """A name picks one method, or all that a sweep makes of it."""
+    """List the methods that `only` names. A name picks one method, or all that a sweep makes of it."""
     if only is None:
         return list(study.methods)
     known = [*study.methods, *(draft.written_as for draft in study.methods.values())]

@@ -10,7 +10,7 @@ from lengthgen.spec import Count, Natural, Spec, as_list
 
 
 def _read_minutes(value: Any) -> Any:
-    """Slurm's own forms, or a number with a unit."""
+    """Read a time limit as minutes, from one of Slurm's own forms or from a number with a unit."""
     if not isinstance(value, str):
         return value.hour * 60 + value.minute + bool(value.second) if hasattr(value, "hour") else value
     text = value.strip().lower()
@@ -27,6 +27,8 @@ Word = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
 
 
 class SlurmConfig(Spec):
+    """The options of Slurm jobs."""
+
     partition: Word | None = None
     """By default the cluster's own."""
     time: Annotated[Count, BeforeValidator(_read_minutes)] = 240

@@ -11,7 +11,7 @@ MOST_METHODS = 1000
 
 
 def expand_sweep(name: str, sweep: Any) -> dict[str, list[OptionTable]]:
-    """A method for each combination of values: its name, and the changes that make it."""
+    """Make a method for each combination of values: its name, and the changes that make it."""
     if not isinstance(sweep, dict):
         raise InputError("expected a table of keys, each with a list of values", "sweep")
     axes = {tuple(".".join(key).split(".")): values for key, values in leaves(sweep)}

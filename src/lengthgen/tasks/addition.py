@@ -104,7 +104,7 @@ def _chain_carries(rng: Generator, long: np.ndarray, short: np.ndarray, short_le
 
 
 class AdditionColumns(Columns):
-    """The state is the carry, and whether the operands may stop: not on a leading zero in both."""
+    """Addition as a state machine. The state is the carry, and whether the operands may stop here."""
 
     inputs = "any two whole numbers, the shorter padded with zeros to the length of the longer"
 

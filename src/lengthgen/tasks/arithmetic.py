@@ -16,6 +16,8 @@ _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 
 class Arithmetic(BuiltInTask):
+    """Writes the numbers of an arithmetic task, in any order of digits and with or without hints."""
+
     class Config(BuiltInTask.Config):
         zero_pad: bool = True
         """Pad numbers with zeros to the length that the longest possible result needs."""

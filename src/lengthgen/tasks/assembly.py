@@ -53,11 +53,13 @@ def digit_segment(digits: np.ndarray, places: Any, keep: Any = True) -> Segment:
 
 
 def first(counts: np.ndarray, width: int) -> np.ndarray:
-    """(batch, width): True in each row's first `counts` columns."""
+    """Mark each row's first `counts` columns, as (batch, width)."""
     return np.arange(width) < counts[:, None]
 
 
 class BuiltInTask(Task):
+    """A task that writes a whole batch at once, from segments."""
+
     class Config(Task.Config):
         spaces: Fraction = 0.0
         """In training, the chance of a space before each token. Spaces are never predicted."""
@@ -73,7 +75,7 @@ class BuiltInTask(Task):
         return Segment(self.codes[symbol], places)
 
     def assemble(self, count: int, prompt: list[Segment], response: list[Segment], rng: Generator | None) -> Sequences:
-        """Join the pieces between BOS and EOS. `rng` is given in training, and draws the spaces."""
+        """Join the segments between BOS and EOS. `rng` is given in training, and draws the spaces."""
         boundary = Segment(0, (0,) * len(prompt[0].places))
         segments = [boundary, *prompt, *response, boundary]
         widths = [np.shape(segment.tokens)[-1] if np.ndim(segment.tokens) else 1 for segment in segments]

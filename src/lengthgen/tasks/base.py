@@ -34,23 +34,26 @@ class DataSource:
         self.config = config
 
     def prepare(self, origin: Path, shelf: Path) -> dict[str, Any]:
-        """Read the user's files, relative to `origin`, into `shelf`. Returns facts to store with a run."""
+        """Read the user's files, whose paths start at `origin`, and return what a run should store about them.
+
+        `shelf` is the study's folder for tokenized corpora.
+        """
         return {}
 
     def reopen(self, facts: dict[str, Any], origin: Path, shelf: Path) -> None:
-        """Return to the data that `prepare` reported."""
+        """Open the same data again. `facts` is what `prepare` returned."""
 
     @property
     def vocabulary(self) -> int:
         raise NotImplementedError
 
     def footprint(self, size: Size | None) -> InputBounds:
-        """The most that a test of this size needs; for None, the most that training does."""
+        """The bounds of the inputs of a test of this size, or of training for None."""
         raise NotImplementedError
 
     def training_batch(self, rng: Generator, count: int) -> Sequences:
         raise NotImplementedError
 
     def spell(self, tokens: Any) -> list[str]:
-        """Each token as text."""
+        """Write each token as text."""
         raise NotImplementedError

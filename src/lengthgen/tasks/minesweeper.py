@@ -63,7 +63,7 @@ class Minesweeper(BuiltInTask):
         around = sum(framed[:, y : y + height, x : x + width] for y, x in product(range(3), repeat=2))
 
         def board(empty: np.ndarray | int, marked: bool) -> Segment:
-            """Row by row, each after a mark in column 1."""
+            """Write a board row by row, each row after a mark in column 1."""
             tokens = np.where(mines, self.codes["M"], empty)
             tokens = np.pad(tokens, ((0, 0), (0, 0), (1, 0)), constant_values=self.codes.get(_MARK, 0))
             keep = np.concatenate([inside[:, :, :1] & marked, inside], 2)

@@ -101,7 +101,7 @@ def _repeat_period(long: np.ndarray, factor: np.ndarray) -> None:
 
 
 class MultiplicationColumns(Columns):
-    """The state is the multiplier, the carry, and whether the long factor may stop."""
+    """Multiplication as a state machine: the multiplier, the carry, and whether the long factor may stop."""
 
     inputs = "any whole number times one digit"
 

@@ -17,7 +17,7 @@ _PLAIN = re.compile(r"[0-9]+")
 
 
 def draw(rng: Generator, counts: np.ndarray, width: int, leading_zeros: bool = False) -> np.ndarray:
-    """Uniform numbers of exactly `counts` digits. Zero counts as a number of one digit."""
+    """Draw uniform numbers of exactly `counts` digits. Zero counts as a number of one digit."""
     digits = rng.integers(0, 10, (len(counts), width)) * first(counts, width)
     if not leading_zeros:
         digits[np.arange(len(counts)), counts - 1] = rng.integers(counts > 1, 10)
@@ -49,12 +49,12 @@ def carried(columns: np.ndarray) -> np.ndarray:
 
 
 def to_array(text: str) -> np.ndarray:
-    """A string of ASCII digits as a (1, n) array in the same order."""
+    """Turn a string of ASCII digits into a (1, n) array in the same order."""
     return np.frombuffer(text.encode("ascii"), np.uint8)[None].astype(np.int64) - ord("0")
 
 
 def tidy(problem: str) -> str:
-    """Without a byte-order mark, outer spaces or a final equals sign."""
+    """Strip a typed problem of a byte-order mark, outer spaces and a final equals sign."""
     text = problem.removeprefix("\ufeff").strip().removesuffix("=").strip()
     if len(text) > 3 * MAX_LENGTH:
         raise InputError(f"the problem has {len(text):,} characters; the most is {3 * MAX_LENGTH:,}")
@@ -62,7 +62,7 @@ def tidy(problem: str) -> str:
 
 
 def read_operands(problem: str, signs: str, example: str, count: int | None = 2) -> list[np.ndarray]:
-    """The whole numbers between any of `signs`, each as (1, digits) without leading zeros."""
+    """Read the whole numbers between any of `signs`, each as (1, digits) without leading zeros."""
     parts = re.split(f"[{re.escape(signs)}]", tidy(problem))
     if len(parts) < 2 or len(parts) != (count or len(parts)):
         wanted = "two" if count else "two or more"
@@ -92,5 +92,5 @@ def _read_number(text: str) -> str:
 
 
 def plain(digits: str) -> str:
-    """Digits, highest first, without leading zeros."""
+    """Drop the leading zeros of a number that is written highest digit first."""
     return digits.lstrip("0") or digits[:1]

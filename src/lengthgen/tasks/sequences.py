@@ -33,7 +33,7 @@ class Batch:
         )
 
     def rows(self, rows: slice | Tensor) -> "Batch":
-        """Some examples, without the padding that only others needed."""
+        """Pick some examples, without the padding that only others needed."""
         real = None if self.real is None else self.real[rows]
         width = self.tokens.shape[1] if real is None else int(real.any(0).sum())
         real = None if real is None or real[:, :width].all() else real[:, :width]
@@ -63,7 +63,7 @@ class Sequences:
 
     @classmethod
     def stack(cls, groups: list["Sequences"]) -> Self:
-        """The rows of all groups, in order."""
+        """Join the rows of all groups, in order."""
         count, width = sum(map(len, groups)), max(group.tokens.shape[1] for group in groups)
         stacked = [x if x is None else np.zeros((count, width, *x.shape[2:]), x.dtype) for x in groups[0]._arrays()]
         row = 0
@@ -75,7 +75,7 @@ class Sequences:
         return cls(*stacked)  # type: ignore[arg-type]
 
     def layout(self) -> TokenLayout:
-        """Of the inputs: every token but each example's last."""
+        """The layout of the inputs, which are every token but each example's last."""
         real = self.real[:, 1:]
         return TokenLayout(
             real,

@@ -81,7 +81,7 @@ class Parity(Copy):
 
 
 class CopyColumns(Columns):
-    """The state is None before the first symbol, since a string is never empty."""
+    """Copying as a state machine. The state is None before the first symbol, since a string is never empty."""
 
     inputs = "any string of one or more digits"
 
@@ -99,11 +99,13 @@ class CopyColumns(Columns):
 
 
 class ReverseColumns(CopyColumns):
+    """Reversing as a state machine: that of copying, with IDs that count down."""
+
     descending = True
 
 
 class ParityColumns(CopyColumns):
-    """After the first bit, the state is the XOR so far."""
+    """Parity as a state machine. After the first bit, the state is the XOR so far."""
 
     inputs = "any string of one or more bits"
 

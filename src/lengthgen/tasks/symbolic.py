@@ -52,19 +52,19 @@ class Task(DataSource):
     """Every character of prompts and responses."""
 
     def example(self, rng: Generator, length: int) -> Example:
-        """A random example of this length, drawn from `rng` alone."""
+        """Draw a random example of this length, from `rng` alone."""
         raise InputError(f"{type(self).__name__} must define example(self, rng, length)")
 
     def hard_example(self, rng: Generator, length: int) -> Example | None:
-        """An example of a kind that random ones seldom are. Scored apart, as `exact_match_hard`."""
+        """Draw an example of a kind that random ones seldom are. These are scored apart, as `exact_match_hard`."""
         return None
 
     def parse(self, problem: str) -> Example:
-        """The example for a problem as a person types it, for `solve` and `certify`."""
+        """Build the example for a problem as a person types it, for `solve` and `certify`."""
         raise InputError(f"to solve typed problems, {type(self).__name__} must define parse(self, problem)")
 
     def answer(self, response: str) -> str:
-        """A response as a person would write it."""
+        """Write a response as a person would."""
         return response
 
     def columns(self) -> Columns | None:
@@ -77,7 +77,7 @@ class Task(DataSource):
         return self._encode([self.example(rng, int(length)) for length in self.draw_lengths(rng, count)])
 
     def test_batch(self, rng: Generator, count: int, size: Size, hard: bool) -> Sequences | None:
-        """None if hard examples are asked for and the task has none."""
+        """Draw test examples of one size, or return None if hard ones are asked for and the task has none."""
         draw = self.hard_example if hard else self.example
         examples = [draw(rng, size.length) for _ in range(count)]
         return None if hard and examples[0] is None else self._encode(examples)

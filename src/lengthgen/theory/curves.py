@@ -14,23 +14,25 @@ MOST_DISTANCES = 1 << 17
 
 @dataclass
 class ScoreCurve:
+    """An encoding's score against distance, before any training."""
+
     scores: np.ndarray
     """(heads, distances): the score less that at distance 0."""
 
     @property
     def resolution(self) -> np.ndarray:
-        """(heads,)."""
+        """The attention resolution of each head."""
         return resolution(self.scores)
 
     @property
     def log_fit(self) -> np.ndarray:
-        """(heads, 2): a and b of the least-squares fit a ln(1 + distance) + b."""
+        """Each head's a and b in the least-squares fit a ln(1 + distance) + b, as (heads, 2)."""
         return np.polyfit(np.log1p(np.arange(self.scores.shape[1])), self.scores.T, 1).T
 
 
 @torch.no_grad()
 def score_curve(encoding: Encoding, length: int = 1024) -> ScoreCurve:
-    """The score against distance, for a query and key that match.
+    """Compute an encoding's score against distance, for a query and key that match.
 
     That is the bias itself for a bias. For a rotation it is the expected score when q = k is standard
     normal. An absolute encoding acts on the input, so its curve is flat.

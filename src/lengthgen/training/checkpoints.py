@@ -1,4 +1,4 @@
-"""Weights and resume state, as safetensors with a checksum. Nothing is ever unpickled."""
+"""Saves and loads weights and resume states, as safetensors with a checksum. Nothing is ever unpickled."""
 
 import hashlib
 import json
@@ -63,7 +63,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
 
 
 def save_checkpoint(run: RunFolder, trainer: Trainer, history: TrainingHistory) -> None:
-    """The one before it is kept, in case this one is damaged later."""
+    """Save the weights, the optimizer and the history. The checkpoint before is kept, in case of later damage."""
     tensors = {f"model/{name}": value for name, value in trainer.decoder.state_dict().items()}
     for number, state in trainer.optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{number}/{name}": value for name, value in state.items()}

@@ -12,6 +12,8 @@ OPERATIONAL = {"checkpoint_every", "threads", "accumulate", "tensorboard"}
 
 
 class TrainConfig(Spec):
+    """The options of training."""
+
     steps: Count = 2000
     """Optimizer steps."""
     batch_size: Length = 64

@@ -11,11 +11,14 @@ from lengthgen.devices import find_devices
 from lengthgen.errors import InputError
 
 _PATIENCE = timedelta(days=7)
-"""The others wait this long while the leader scores. A process that dies is noticed at once."""
+"""How long the other ranks wait while rank 0 scores. A process that dies is noticed at once."""
 
 
 class DistributedGroup:
-    """By default a team of one, which never communicates. Rank 0 leads: it alone writes files."""
+    """The processes that train one model together. Rank 0 is the main one, and alone writes files.
+
+    By default it is a group of one, which never communicates.
+    """
 
     def __init__(self, rank: int = 0, world_size: int = 1) -> None:
         self.rank, self.world_size, self.is_main = rank, world_size, rank == 0
@@ -27,7 +30,7 @@ class DistributedGroup:
 
     @staticmethod
     def local_size() -> int:
-        """The team's processes on this machine."""
+        """The number of the group's processes on this machine."""
         return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
     @staticmethod
@@ -50,12 +53,14 @@ class DistributedGroup:
         dist.destroy_process_group()
 
     def broadcast(self, value: Any = None) -> Any:
+        """Return rank 0's value on every rank."""
         box = [value]
         if self.world_size > 1:
             dist.broadcast_object_list(box, device=torch.device("cpu"))
         return box[0]
 
     def all_reduce_sum(self, *values: float) -> list[float]:
+        """Add up each value over all ranks."""
         if self.world_size == 1:
             return list(values)
         totals = torch.tensor(values, dtype=torch.float64)

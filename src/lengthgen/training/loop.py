@@ -21,14 +21,15 @@ _STATUS_SECONDS = 0.5
 
 
 class RunStopped(Exception):
-    """The run was asked to stop, and has saved."""
+    """Raised when a run was asked to stop, and has saved."""
 
 
 class RunDiverged(Exception):
-    """The loss or the weights are no longer finite."""
+    """Raised when the loss or the weights are no longer finite."""
 
 
 def tracking_evaluator(task: DataSource, config: TrainConfig) -> Evaluator | None:
+    """The evaluator for `train.track_lengths`, if there are any."""
     if config.track_lengths is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""One optimizer step. A batch is a function of the data seed and the step, so nothing else needs saving."""
+"""Takes one optimizer step. A batch is a function of the data seed and the step, so nothing else needs saving."""
 
 from contextlib import nullcontext
 
@@ -31,6 +31,8 @@ class SummedLoss(nn.Module):
 
 
 class Trainer:
+    """Draws each step's batch, and updates a decoder's weights on it."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -102,7 +104,7 @@ class Trainer:
 
 
 def split_by_length(batch: Batch, parts: int) -> list[Batch]:
-    """Examples of like length go together, which leaves little padding."""
+    """Split a batch into parts whose examples are of like length, which leaves little padding."""
     if parts == 1:
         return [batch]
     order = torch.arange(len(batch)) if batch.real is None else batch.real.sum(1).argsort(stable=True)

@@ -7,7 +7,10 @@ from lengthgen.store.run_records import LogEntry
 
 
 class TensorBoardLog:
-    """It is written anew from the log at every start, so a resumed run shows no step twice."""
+    """Writes a run's log as TensorBoard events.
+
+    They are written anew from the log at every start, so a resumed run shows no step twice.
+    """
 
     def __init__(self, folder: Path, log: list[LogEntry]) -> None:
         from torch.utils.tensorboard import SummaryWriter

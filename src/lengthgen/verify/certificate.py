@@ -32,7 +32,7 @@ _ASSUMPTIONS = [
 
 
 def certify(decoder: Decoder, scheme: IdScheme, task: DataSource) -> Certificate:
-    """Run the model on a real example of every context."""
+    """Certify a model or find a counterexample, by running it on a real example of every context."""
     machine, window = check_conditions(decoder, scheme, task)
     assert isinstance(task, Task)
     single, double = (

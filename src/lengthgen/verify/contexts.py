@@ -1,4 +1,4 @@
-"""Every context that a correct response can reach under an ID window, from a task's state machine.
+"""Enumerates every context that a correct response can reach under an ID window, from a task's state machine.
 
 Under one layer, the output at a token is a function of its context: the token, the sinks, and the multiset
 of other visible tokens with their ID offsets. All of these lie in a few neighbouring columns. So a search
@@ -22,9 +22,11 @@ MOST_STATES = 100_000
 
 
 class Context(NamedTuple):
+    """All that one layer sees at a token, with the token that must come next."""
+
     token: str
     sinks: str
-    """Sorted: they share one bias, so their order is invisible."""
+    """The sinks' tokens, sorted. They share one bias, so their order is invisible."""
     near: tuple[str, ...]
     """The sorted tokens at each ID from `behind` below the query's to `ahead` above, the query included."""
     expected: str
@@ -40,6 +42,8 @@ class Witness(NamedTuple):
 
 @dataclass(frozen=True)
 class ContextWindow:
+    """How far an `id-window` pattern sees below and above a query's ID, and its sinks."""
+
     behind: int
     ahead: int
     sinks: int
@@ -51,7 +55,7 @@ class _Path(NamedTuple):
 
 
 def enumerate_contexts(machine: Columns, window: ContextWindow) -> dict[Context, Witness]:
-    """Breadth first, so each witness is among the shortest."""
+    """Find every context, with an example that holds it. The search is breadth first, so examples are short."""
     moves, endings = _explore(machine)
     back, forth = (window.ahead, window.behind) if machine.descending else (window.behind, window.ahead)
     lead = max(forth, 1)  # the expected token lies one column on, seen or not

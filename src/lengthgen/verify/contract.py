@@ -1,4 +1,4 @@
-"""What every encoding must satisfy under every pattern. `lengthgen check` and the test suite both run it."""
+"""Checks what every encoding must satisfy under every pattern. `lengthgen check` and the test suite both run it."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -28,11 +28,13 @@ _BATCH, _TOKENS, _FAR = 2, 29, 1_000_000
 
 
 class ContractViolation(Exception):
-    """The encoding broke the contract."""
+    """Raised when an encoding breaks the contract."""
 
 
 @dataclass
 class CheckResult:
+    """The outcome of one check under one pattern. `fault` is None if it passed."""
+
     check: str
     pattern: str
     fault: str | None
@@ -223,6 +225,7 @@ CHECKS: dict[str, Callable[[ContractHarness], None]] = {
 
 @torch.no_grad()
 def run_contract(encoding: Encoding, device: str = "cpu") -> list[CheckResult]:
+    """Run every check on an encoding, under every pattern."""
     results = []
     for check, test in CHECKS.items():
         for name, options in CHECKED_PATTERNS.items():

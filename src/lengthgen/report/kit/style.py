@@ -35,6 +35,8 @@ _SETTINGS: dict[Any, Any] = {
 
 @dataclass
 class RenderedFigure:
+    """A finished figure in both formats, with the name of its files and its caption."""
+
     name: str
     caption: str
     svg: bytes
@@ -43,12 +45,14 @@ class RenderedFigure:
 
 @contextmanager
 def drawing() -> Iterator[None]:
+    """Apply the report's style to the figures that are made inside the block."""
     with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
 
 
 def finish(figure: Figure, name: str, caption: str) -> RenderedFigure:
+    """Render a figure as SVG and as PDF."""
     svg, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     figure.set_layout_engine("none")  # keeps the layout just made
@@ -57,7 +61,7 @@ def finish(figure: Figure, name: str, caption: str) -> RenderedFigure:
 
 
 def look(index: int) -> dict[str, Any]:
-    """The line of the nth method."""
+    """The colour, the marker and the dashes of the nth method's line."""
     marker, dashes = _MARKERS[index % len(_MARKERS)], _DASHES[index % len(_DASHES)]
     return {
         "color": _COLOURS[index % len(_COLOURS)],
@@ -85,7 +89,7 @@ def single(names: Sequence[str], looks: Sequence[int]) -> tuple[Figure, Axes]:
 def panels(
     titles: Sequence[str], size: tuple[float, float] = (2.3, 1.9), across: int = 3, **shared: Any
 ) -> tuple[Figure, list[Axes]]:
-    """A small plot for each title."""
+    """Make a figure with a small plot for each title."""
     across = min(len(titles), across)
     down = -(-len(titles) // across)
     figure = Figure(figsize=(max(size[0] * across + 0.4, 3.6), size[1] * down + 0.5))

@@ -21,7 +21,7 @@ def _token_type(size: int) -> np.dtype:
 
 
 def tokenize_corpus(path: str, field: str, tokenizer_name: str, origin: Path, corpora: Path) -> dict[str, Any]:
-    """Tokenize into a folder of `shelf` named after the contents, unless the same files are there already."""
+    """Tokenize into a folder of `corpora` named after the contents, unless the same files are there already."""
     skipped: list[str] = []
     with under("path"):
         root = locate(path, origin)
@@ -74,7 +74,10 @@ def _write(documents: Iterable[Iterable[str]], tokenizer: ByteTokenizer, folder:
 
 
 class Corpus:
-    """`train` and `test` are (parts, 2): the start and size of each part in `tokens`."""
+    """A tokenized corpus, split for training and tests.
+
+    `train` and `test` are (parts, 2): the start and the size of each part in `tokens`.
+    """
 
     def __init__(self, folder: Path, record: dict[str, Any], held_out: float) -> None:
         self.tokens = np.memmap(folder / "tokens.bin", _token_type(record["symbols"]), "r")

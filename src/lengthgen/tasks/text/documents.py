@@ -61,7 +61,7 @@ def list_skipped(skipped: list[str]) -> list[str]:
 
 
 def read_documents(root: Path, files: list[Path], field: str, skipped: list[str]) -> Iterator[Iterable[str]]:
-    """Each document as pieces of text, which must be used up before the next is asked for."""
+    """Yield each document as pieces of text, which must be used up before the next is asked for."""
     for file in files:
         try:
             with open_text(file) as stream:
@@ -104,7 +104,7 @@ def _records(stream: IO[str], file: Path, field: str) -> Iterator[str]:
 
 
 def _pieces(stream: IO[str], file: Path) -> Iterator[str]:
-    """The file without its outer white space, cut before white space so that no word is split."""
+    """Yield a file in pieces without its outer white space, cut before white space so that no word is split."""
     rest, started = "", False
     try:
         while block := stream.read(_PIECE):
@@ -120,5 +120,5 @@ def _pieces(stream: IO[str], file: Path) -> Iterator[str]:
 
 
 def _clean(text: str) -> str:
-    """One spelling for each accented letter, and no lone surrogates."""
+    """Give each accented letter one spelling, and replace lone surrogates."""
     return text if text.isascii() else unicodedata.normalize("NFC", text.encode("utf-8", "replace").decode())

@@ -54,7 +54,7 @@ class Text(DataSource):
 
     @property
     def corpus(self) -> Corpus:
-        """Opened on first use, so that a model loads without it."""
+        """The tokenized corpus. It is opened on first use, so that a model loads without it."""
         if self._corpus is None:
             folder, config = self._corpora / self._record["digest"], self.config
             if not folder.is_dir():

@@ -12,6 +12,8 @@ _FILE = "tokenizer.json"
 
 
 class ByteTokenizer:
+    """Makes a token of each UTF-8 byte."""
+
     size = 256
 
     def encode(self, text: str) -> tuple[np.ndarray, np.ndarray | None]:
@@ -26,6 +28,8 @@ class ByteTokenizer:
 
 
 class HFTokenizer(ByteTokenizer):
+    """Tokenizes with a Hugging Face tokenizer, and adds no special tokens."""
+
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         backend.no_truncation()
@@ -49,7 +53,7 @@ class HFTokenizer(ByteTokenizer):
 
 
 def load_tokenizer(name: str, origin: Path, saved: Path | None = None) -> ByteTokenizer:
-    """By name, from a folder relative to `origin`, or from the copy that a corpus keeps in `saved`."""
+    """Load a tokenizer by name, from a folder relative to `origin`, or from the copy that a corpus keeps in `saved`."""
     if name == BYTES:
         return ByteTokenizer()
     require_extra("transformers", "hf", "a Hugging Face tokenizer")

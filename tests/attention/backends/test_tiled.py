@@ -1,15 +1,17 @@
 """The work and the memory of the tiled backend, and what it may skip."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.attention import plan_and_attend
+from lengthgen.attention import backends, plan_and_attend
 from lengthgen.attention.backends.tiled import kernels
-from lengthgen.verify.contract import SMALL
+from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL
 from tests.support import formulas
+from tests.support.encodings import build_case
 
 
 def test_a_learned_bias_gets_its_gradient():
@@ -52,17 +54,18 @@ def test_alibi_skips_far_keys_and_loses_nothing(monkeypatch):
     q, k, v = torch.randn(3, 1, 2, n, 8)
     encoding, bias = lg.encoding("alibi", heads=2, head_dim=8, equal=0), torch.arange(n) - torch.arange(n)[:, None]
 
-    def check():
+    def check(tolerance):
         scores = (q.double() @ k.double().mT / 8**0.5 + bias).masked_fill(bias > 0, -math.inf)
         torch.testing.assert_close(
-            lg.attend(q, k, v, encoding).double(), scores.softmax(-1) @ v.double(), atol=2e-3, rtol=0
+            lg.attend(q, k, v, encoding).double(), scores.softmax(-1) @ v.double(), atol=tolerance, rtol=0
         )
 
-    check()
-    assert sum(pairs) < 0.6 * n * n
+    check(2e-6)
+    # Each of 2 heads needs the 105 keys before underflow. It may add a tile of 256, the norms' slack and a step of 64.
+    assert 2 * n * 105 < sum(pairs) < 2 * n * (105 + 256 + 25 + 64) < 0.61 * n * n
     # A far key that matches strongly enough outweighs the steepest bias, and must not be skipped.
     q[0, 0, -1], k[0, 0, 0] = 25, 25
-    check()
+    check(2e-4)  # scores near 1,500 round by 1e-4
     torch.testing.assert_close(lg.attend(q, k, v, encoding)[0, 0, -1], v[0, 0, 0])
 
 
@@ -87,22 +90,41 @@ def test_bounded_patterns_do_linear_work(monkeypatch, rule):
         lg.attend(*torch.randn(3, 1, 1, n, 4), pattern=lg.pattern(rule), ids=torch.arange(n)[None] % (n // 3))
         work.append(sum(pairs))
         pairs.clear()
-    assert work[1] < 10.5 * work[0]
+    assert 9 * work[0] < work[1] < 10.5 * work[0]
 
 
-@pytest.mark.parametrize("kind", ["t5", "kerple-log", "fire", "xpos", "alibi"])
+def bytes_kept_for_backward(kind, n, tiling):
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()  # held, so no address is used twice
+        return tensor
+
+    q = torch.randn(1, 2, n, 8, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        assert plan_and_attend(q, q, q, lg.encoding(kind, heads=2, head_dim=8), tiling=tiling).requires_grad
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+@pytest.mark.parametrize("kind", ["t5", "kerple-log", "fire", "xpos", "alibi", "sandwich"])
 def test_the_backward_pass_keeps_linear_memory(kind):
-    encoding, kept = lg.encoding(kind, heads=2, head_dim=8), []
-    for n in (100, 400):
-        storages = {}
+    short, long = (bytes_kept_for_backward(kind, n, replace(SMALL, values=2**14)) for n in (100, 800))
+    assert 100 * 2 * 8 * 4 <= short < long < 8.5 * short
 
-        def note(tensor, storages=storages):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
 
-        q = torch.randn(1, 2, n, 8, requires_grad=True)
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            out = plan_and_attend(q, q, q, encoding, tiling=SMALL)
-        kept.append(sum(storages.values()))
-        assert out.requires_grad
-    assert kept[1] < (8 if kind == "alibi" else 4.5) * kept[0]
+def test_that_measure_sees_scores_that_are_kept():
+    short, long = (bytes_kept_for_backward("t5", n, replace(SMALL, values=2**14, kept=2**40)) for n in (100, 800))
+    assert long > 30 * short
+
+
+@pytest.mark.parametrize("rule", CHECKED_PATTERNS)
+@pytest.mark.parametrize("case", ["none", "xpos", "alibi", "t5", "forgetting"])
+def test_the_choices_made_for_a_gpu_give_the_definition_too(case, rule, monkeypatch):
+    """Its kernels are not run here, only the tiles and the masks that they would be given."""
+    for_a_gpu = backends.backends_for(torch.device("cuda"), SMALL)
+    monkeypatch.setattr(backends, "backends_for", lambda *_: for_a_gpu)
+    q, k, v = torch.randn(3, 2, 4, 23, 8)
+    arguments, hidden = (q, k, v, build_case(case), lg.pattern(CHECKED_PATTERNS[rule])), torch.randn(2, 23, 32)
+    with torch.no_grad():
+        found, wanted = (plan_and_attend(*arguments, hidden=hidden, backend=name) for name in ("tiled", "dense"))
+    torch.testing.assert_close(found, wanted)

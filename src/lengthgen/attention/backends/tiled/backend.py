@@ -80,8 +80,8 @@ class TiledAttention:
         causal = plan.pattern.full and plan.causality_hides_padding and scorer.needs_no_mask(tabulated)
         if tabulated:
             scorer.tabulate(widest_range(plan, self.tiling.rows), self.q)
-            if causal and self.count > self.tiling.rows:
-                scorer.skip_far_keys(self.q, self.k)
+            if causal:
+                scorer.join_tables(self.q, self.k, skip=self.count > self.tiling.rows)
         tiles = ranged_tiles(plan, self._row_limits(causal), self.tiling)
         only_views = causal and self.on_cpu and not hooks.transforms and self.k.shape[1] == self.heads
         recompute = tiles.number > 1 and tiles.pairs * self.values_per_pair > self.tiling.kept and not only_views

@@ -18,27 +18,33 @@ _NEGLIGIBLE = {torch.float32: 40.0, torch.float64: 600.0}
 _SKIP_STEP = 64
 
 
-def by_distance(table: Tensor, queries: int, keys: int, future: float) -> Tensor:
-    """View a (heads, n) table by distance as a (1, heads, queries, keys) bias, with the queries in reverse.
+class DistanceBias:
+    """A (heads, n) table of biases by distance, laid out so that the bias matrix of any tile is a view of it.
 
-    The queries are the last of the keys. Reversed, each row is the row above it shifted by one, so the
-    whole matrix is a view of one vector a head.
+    A tile's queries are the last of its keys. With the queries in reverse, each row of the matrix is the row above it
+    shifted by one, so all rows lie in one vector a head. `future` is the bias of a key that follows the query.
     """
-    line = pad(table[:, :keys].flip(-1), (0, queries - 1), value=future)
-    return line.unfold(-1, keys, 1)[None]
+
+    def __init__(self, table: Tensor, most_queries: int, future: float) -> None:
+        self._size = table.shape[1]
+        self._line = pad(table.flip(-1), (0, most_queries - 1), value=future)
+
+    def matrix(self, queries: int, keys: int) -> Tensor:
+        """View the bias of a tile as (1, heads, queries, keys), with the queries in reverse."""
+        return self._line[:, self._size - keys : self._size + queries - 1].unfold(-1, keys, 1)[None]
 
 
 def causal(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, reach: list[int] | None, kernel: Callable[..., Tensor]
+    q: Tensor, k: Tensor, v: Tensor, biases: DistanceBias | None, reach: list[int] | None, kernel: Callable[..., Tensor]
 ) -> Tensor:
     """Compute causal attention with a bias by distance and no dense mask. `kernel` is `fused` with its scale bound."""
     queries, keys = q.shape[2], k.shape[2]
-    if table is None:
+    if biases is None:
         if queries in (1, keys):
             return kernel(q, k, v, None)
-        table = widen(q.new_zeros((1, keys)))
+        biases = DistanceBias(widen(q.new_zeros((1, keys))), queries, -math.inf)
     q = q.flip(2)
-    bias = by_distance(table, queries, keys, -math.inf)
+    bias = biases.matrix(queries, keys)
     if reach is None:
         return kernel(q, k, v, bias).flip(2)
     bias = bias.expand(-1, q.shape[1], -1, -1)

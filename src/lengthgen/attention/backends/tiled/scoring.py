@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ class TileScorer:
         self.reach: list[int] | None = None
         """For each head, the distance past which keys are skipped."""
         self._tables: dict[Encoding, Tensor] = {}
-        self._summed_table: Tensor | None = None
+        self._causal_bias: kernels.DistanceBias | None = None
 
     def needs_no_mask(self, tabulated: bool) -> bool:
         """Whether `attend_causal` can honour the hooks. `tabulated` says that distance biases come from a table."""
@@ -45,24 +46,24 @@ class TileScorer:
         """Compute each distance bias once, for distances from 0 to `size` - 1. The IDs must be consecutive."""
         distance = torch.arange(size, device=q.device)
         self._tables = {part: bias_at(part, distance, q) for part in self.hooks.distance_biases}
-        self._summed_table = _total(list(self._tables.values()))
 
-    def skip_far_keys(self, q: Tensor, k: Tensor) -> None:
-        """Find the distance from which the tabulated biases silence every key, by the norms of all of `q` and `k`."""
-        table = self._summed_table
-        if table is None or self.hooks.transforms or not self.on_cpu:  # a transform may change the norms
-            return
-        self.reach = kernels.find_reach(q, k, table, self.hooks.scale, self._backward)
+    def join_tables(self, q: Tensor, k: Tensor, skip: bool) -> None:
+        """Add the tables up into one bias for `attend_causal`, of which every tile gets a view.
+
+        With `skip`, also find the distance from which that bias silences every key, by the norms of `q` and `k`.
+        """
+        table = reduce(torch.add, self._tables.values())
+        if skip and self.on_cpu and not self.hooks.transforms:  # a transform may change the norms
+            self.reach = kernels.find_reach(q, k, table, self.hooks.scale, self._backward)
         if self.reach is not None and self._backward:  # a tile holds keys past the reach of its later queries
-            self._summed_table = table.where(
-                torch.arange(table.shape[1]) <= torch.tensor(self.reach)[:, None], -math.inf
-            )
+            table = table.where(torch.arange(table.shape[1]) <= torch.tensor(self.reach)[:, None], -math.inf)
+        self._causal_bias = kernels.DistanceBias(table, q.shape[2], -math.inf)
 
     def attend_causal(self, q: Tensor, k: Tensor, v: Tensor, planned: PlannedTile, annotate: Annotate) -> Tensor:
         """Attend through the fused kernel, for calls with no mask but causality and only tabulated biases."""
         k, v = _ungroup(k, q), _ungroup(v, q)
         q, k = self.hooks.transform(q, k, annotate(planned.tile))
-        return kernels.causal(q, k, v, self._summed_table, self.reach, self._fused)
+        return kernels.causal(q, k, v, self._causal_bias, self.reach, self._fused)
 
     def attend_masked(self, q: Tensor, k: Tensor, v: Tensor, planned: PlannedTile, annotate: Annotate) -> Tensor:
         """Attend under any pattern and any hooks."""
@@ -81,9 +82,10 @@ class TileScorer:
             return kernels.weigh(scores, v, visible)
 
         q, k = hooks.transform(q, k, tile)
-        bias = _total([bias for part in hooks.parts for bias in self._biases(part, tile, q, one_range)])
-        if bias is None:
+        if not (biases := [bias for part in hooks.parts for bias in self._biases(part, tile, q, one_range)]):
             return self._fused(q, k, v, visible)
+        bias = reduce(torch.add, biases)
+        del biases  # the terms of a sum are as large as the scores
         if self.on_cpu and bias.requires_grad:  # the fused CPU kernel has no gradient for its mask
             return kernels.weigh(self._products(q, k) + bias, v, visible)
         return self._fused(q, k, v, bias.where(visible, -math.inf))
@@ -135,7 +137,8 @@ class TileScorer:
         """What one encoding adds to a tile's scores. A table serves only keys that are `one_range` of slots."""
         biases = []
         if one_range and part in self._tables:
-            biases.append(kernels.by_distance(self._tables[part], len(tile.queries), len(tile.keys), 0).flip(2))
+            queries, keys = len(tile.queries), len(tile.keys)
+            biases.append(kernels.DistanceBias(self._tables[part][:, :keys], queries, 0).matrix(queries, keys).flip(2))
         elif part in self.hooks.distance_biases:
             biases.append(_look_up_bias(part, tile.distance.abs(), q))
         if part in self.hooks.pair_biases:
@@ -166,10 +169,6 @@ def _look_up_bias(part: Encoding, distance: Tensor, q: Tensor) -> Tensor:
         values, rows = distance.unique(return_inverse=True)
     table = bias_at(part, values, q)
     return table.index_select(1, rows.flatten()).unflatten(1, distance.shape).transpose(0, 1)
-
-
-def _total(terms: list[Tensor]) -> Tensor | None:
-    return sum(terms[1:], terms[0]) if terms else None
 
 
 def _ungroup(x: Tensor, q: Tensor) -> Tensor:

@@ -19,6 +19,10 @@ class OutOfRangeError(InputError):
     """An error for an input that needs IDs that the method does not have, such as rows past a learned table."""
 
 
+class DifferentStudyError(InputError):
+    """An error for a study whose folder holds runs that were trained in another way."""
+
+
 @contextmanager
 def under(key: str) -> Iterator[None]:
     """Prefix `key` to the path of any input error raised inside."""

@@ -70,7 +70,7 @@ def run(
 
 
 def choose_launcher(
-    study: StudyFile, *, jobs: int | None, device: str, slurm: bool, wait: bool, torchrun: bool = False
+    study: StudyFile, *, jobs: int | None, device: str, slurm: bool = False, wait: bool = False, torchrun: bool = False
 ) -> Launcher:
     """Pick the way to launch that the arguments ask for. `torchrun` says that this process is one of its ranks."""
     if slurm:

@@ -1,11 +1,15 @@
 """The commands around a study, and what wrong ones say."""
 
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+import lengthgen as lg
+from lengthgen import recipes
+from lengthgen.cli import studies
 from tests.support.commands import EXAMPLES, command, snapshot
 from tests.support.studies import csv_rows
 
@@ -22,26 +26,29 @@ def test_eval_adds_lengths_and_report_rebuilds(study):
 
 
 @pytest.mark.parametrize(
-    "arguments",
+    ("typed", "message"),
     [
-        ["run", "missing.toml"],
-        ["run", "certified-adition"],
-        ["run", "certified-copy", "--device", "tpu"],
-        ["run", "certified-copy", "--methods", "other", "--dry-run"],
-        ["status", "."],
-        ["eval", ".", "--lengths", "5"],
-        ["eval", ".", "--lengths", "five"],
-        ["show", "adition"],
-        ["list", "ropes"],
-        ["frobnicate"],
+        ("run missing.toml", "missing.toml does not exist"),
+        ("run certified-adition", 'no study file or recipe is named "certified-adition". Did you mean "certified-add'),
+        ("run certified-copy --device tpu", 'unknown device "tpu". Choose from: auto, cpu'),
+        ("run certified-copy --jobs 0", "jobs must be from 1 to 1,024, not 0"),
+        ("run certified-copy --slurm --jobs 2", "set slurm.at_once and slurm.gpus in place of --jobs"),
+        ("run certified-copy --methods other --dry-run", 'has no method "other". Choose from: local-coupling'),
+        ("status .", ". is not a study: it has no study.json"),
+        ("eval . --lengths 5", ". is not a run: it has no config.json"),
+        ("eval . --lengths five", "--lengths: should be a valid integer, not 'five'"),
+        ("show adition", 'unknown kind "adition". Did you mean "addition"?'),
+        ("list ropes", 'nothing is named "ropes". Did you mean "rope"?'),
+        ("frobnicate", 'Unknown command "frobnicate"'),
     ],
-    ids=" ".join,
+    ids=lambda text: text[:30],
 )
-def test_wrong_commands_exit_with_2(tmp_path, monkeypatch, arguments):
+def test_wrong_commands_exit_with_2_and_say_why(tmp_path, monkeypatch, typed, message):
     monkeypatch.chdir(tmp_path)
-    code, out, err = command(*arguments)
+    code, out, err = command(*typed.split())
     assert (code, out) == (2, "")
     assert err.startswith("lengthgen: ")
+    assert message in err
     assert not list(tmp_path.iterdir())
 
 
@@ -70,3 +77,17 @@ def test_list_show_and_init(tmp_path, monkeypatch):
     assert code == 0
     assert "10 runs to do, in about" in out
     assert [file.name for file in tmp_path.iterdir()] == ["certified-copy.toml"]
+
+
+def test_the_demo_goes_on_in_a_folder_of_an_earlier_recipe(tmp_path, monkeypatch, blank_figures):
+    monkeypatch.setattr(studies, "DEMOS", {"text": "demo-text"})
+    tiny = recipes.read("demo-text").replace("seeds = 2", "seeds = 1").replace(", 256, 512, 1024]", "]")
+    for steps, notices in ((3, 0), (2, 1)):
+        monkeypatch.setattr(recipes, "read", lambda _, steps=steps: re.sub(r"steps = \d+", f"steps = {steps}", tiny))
+        code, out, err = command("demo", "--out", tmp_path, "--device", "cpu")
+        assert (code, "Open the reports" in out, err.count("another version of this demo")) == (0, True, notices)
+    assert "every run is complete" in err
+    assert lg.load(tmp_path / "text/runs/rope-seed0").config["train"]["steps"] == 3
+    monkeypatch.setattr(studies, "DEMOS", {"text": "demo-addition"})
+    monkeypatch.setattr(recipes, "read", lambda _: tiny.replace('"demo-text"', '"demo-addition"'))
+    assert 'it is named "demo-text"' in command("demo", "--out", tmp_path).err

@@ -1,10 +1,14 @@
 """Commands on whole studies."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from lengthgen.errors import DifferentStudyError
 
 if TYPE_CHECKING:
     from lengthgen.report.results import StudyResult
+    from lengthgen.store.folders import StudyFolder
+    from lengthgen.study.file import StudyFile
     from lengthgen.workflow import DryRun
 
 DEMOS = {"text": "demo-text", "addition": "demo-addition"}
@@ -18,9 +22,26 @@ def demo(*, out: Path = Path("out/demo"), jobs: int | None = None, device: str =
         jobs: Runs at once. By default one a core or GPU.
         device: auto, cpu, cuda, cuda:N or mps.
     """
-    codes = [run(recipe, out=out / name, jobs=jobs, device=device) for name, recipe in DEMOS.items()]
+    codes = [_run_demo(recipe, out / name, jobs=jobs, device=device) for name, recipe in DEMOS.items()]
     print("Open the reports:", *(out / name / "report.html" for name in DEMOS), sep="\n  ")
     return max(codes)
+
+
+def _run_demo(recipe: str, out: Path, **flags: Any) -> int:
+    """Run one recipe of the demo. A folder that an earlier version of it began goes on with its own settings."""
+    from lengthgen.cli.terminal import say
+    from lengthgen.store.folders import StudyFolder
+    from lengthgen.study.file import read_study
+
+    study, folder = read_study(recipe), StudyFolder(out.expanduser())
+    try:
+        return _run_and_show(study, folder, None, **flags)
+    except DifferentStudyError:
+        if (stored := folder.manifest()).name != study.name:
+            raise
+    say(f"{out} holds another version of this demo, which keeps its own settings. Delete it to run today's.")
+    kept = {name: record.setup.study_keys() for name, record in stored.methods.items() if name in study.methods}
+    return _run_and_show(read_study(recipe, {"methods": kept}), folder, None, **flags)
 
 
 def run(
@@ -58,22 +79,29 @@ def run(
     if methods is not None:
         chosen = [methods] if methods in file.methods else [name.strip() for name in methods.split(",") if name.strip()]
 
+    if not dry_run:
+        return _run_and_show(file, folder, chosen, jobs=jobs, device=device, slurm=slurm, wait=wait)
+
+    from lengthgen import workflow
+    from lengthgen.execution.local import LocalLauncher
+
+    _show_estimate(workflow.dry_run(file, out and folder.path, chosen, LocalLauncher(device, jobs)))
+    return 0
+
+
+def _run_and_show(study: "StudyFile", folder: "StudyFolder", methods: list[str] | None, **flags: Any) -> int:
+    """Run a study with live progress, print its results, and return the exit code. `flags` choose the launcher."""
     from lengthgen import workflow
     from lengthgen.cli.progress import StudyProgress
     from lengthgen.cli.terminal import say
-    from lengthgen.execution.local import LocalLauncher
     from lengthgen.execution.torchrun import TorchrunLauncher
     from lengthgen.training.distributed import DistributedGroup
 
-    if dry_run:
-        _show_estimate(workflow.dry_run(file, out and folder.path, chosen, LocalLauncher(device, jobs)))
-        return 0
-    torchrun = DistributedGroup.is_launched()
-    launcher = workflow.choose_launcher(file, jobs=jobs, device=device, slurm=slurm, wait=wait, torchrun=torchrun)
+    launcher = workflow.choose_launcher(study, torchrun=DistributedGroup.is_launched(), **flags)
     if isinstance(launcher, TorchrunLauncher) and not launcher.group.is_main:
         return 0 if launcher.assist(folder) else 1
     with StudyProgress() as progress:
-        result, failures, queued = workflow.run_study(file, folder, chosen, launcher, progress)
+        result, failures, queued = workflow.run_study(study, folder, methods, launcher, progress)
     if not queued:
         show_result(result)
         print(f"Report: {folder.report}\n")

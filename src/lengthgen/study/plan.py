@@ -8,7 +8,7 @@ from operator import or_
 from typing import Any
 
 from lengthgen.devices import Hardware, count_cores
-from lengthgen.errors import InputError, require_extra, shorten, suggest, under
+from lengthgen.errors import DifferentStudyError, InputError, require_extra, shorten, suggest, under
 from lengthgen.evaluation import EvalConfig, evaluator_for
 from lengthgen.ids import InputBounds
 from lengthgen.options import leaves
@@ -158,8 +158,8 @@ class StudyPlan:
                 stored[name] = replace(record, runs=list(compress(record.runs, begun)))
         return stored
 
-    def _different(self, why: str) -> InputError:
-        return InputError(
+    def _different(self, why: str) -> DifferentStudyError:
+        return DifferentStudyError(
             f"{self.folder.path} holds a different study: {why}. Nothing was changed; choose another --out."
         )
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-cluster lint docs lock
+.PHONY: install demo test pytest test-cluster lint docs lock
 
 install: .venv/installed
 
@@ -14,7 +14,10 @@ install: .venv/installed
 demo: install
 	$(BIN)/lengthgen demo --out out/demo
 
-test: lint
+test: install
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: install
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
 
 test-cluster: install

@@ -12,6 +12,8 @@ from lengthgen.study.file import read_study
 from lengthgen.study.plan import StudyPlan
 from tests.support.commands import ROOT
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 
 import pytest
+import torch
+from torch import nn
 
 from lengthgen import devices, recipes
 from lengthgen.devices import Hardware
@@ -17,6 +19,27 @@ MOST_PARAMETERS = 60_000_000
 @pytest.fixture(scope="module")
 def corpora(tmp_path_factory):
     return tmp_path_factory.mktemp("shelf")
+
+
+@pytest.fixture(autouse=True)
+def quick_initializers(monkeypatch):
+    """Drawing billions of first weights would take most of these tests' time, so large matrices repeat a sample."""
+    sample = torch.randn(1_000_003)
+
+    def for_large_matrices(name, fill):
+        usual = getattr(nn.init, name)
+
+        def initialize(tensor, **options):
+            return (fill if tensor.numel() > 100_000 and not tensor.is_meta else usual)(tensor, **options)
+
+        monkeypatch.setattr(nn.init, name, initialize)
+
+    def repeat_sample(tensor, std=1.0):
+        for part in tensor.data.view(-1).split(len(sample)):
+            torch.mul(sample[: len(part)], std, out=part)
+
+    for_large_matrices("normal_", repeat_sample)
+    for_large_matrices("kaiming_uniform_", lambda tensor, **_: None)  # `normal_` overwrites it
 
 
 @pytest.mark.parametrize("name", recipes.names())

@@ -58,7 +58,7 @@ def test_a_text_study_on_a_folder(tmp_path):
     assert lg.load(out / "runs/rope-seed0").evaluate(32)["perplexity"] == pytest.approx(scores["rope", 32])
 
 
-def test_very_long_tests_use_fewer_examples_and_say_so(tmp_path):
+def test_very_long_tests_use_fewer_examples_and_say_so(tmp_path, blank_figures):
     results = lg.run(
         write_study(tmp_path, ADDITION), ["seeds=1", "eval.token_budget=60"], out=tmp_path / "out", methods=["rope"]
     )

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 
+import lengthgen as lg
 from lengthgen.store.run_folder import RunFolder
 from tests.support.commands import command, wait_until, write_study
 
@@ -53,7 +54,7 @@ def logs(out):
 
 
 @pytest.fixture
-def study(tmp_path):
+def study(tmp_path, real_workers):
     assert "WITH_SLURM_INSIDE" in os.environ, "these tests cancel jobs, so run them only by `make test-cluster`"
     (tmp_path / "brake.py").write_text(BRAKE)
     yield write_study(tmp_path, STUDY)
@@ -104,6 +105,16 @@ def test_a_failure_is_recorded_and_the_retry_trains_on_two_nodes(study, tmp_path
     one, two = RunFolder(tmp_path / "local/runs/a-seed0"), RunFolder(out / "runs/a-seed0")
     assert two.config().device == "cpu × 2"
     np.testing.assert_allclose(*([entry.loss for entry in run.log()] for run in (one, two)), rtol=1e-5)
+
+
+def test_python_sends_a_study_and_waits_for_it(study, tmp_path):
+    out, short = tmp_path / "out", ["seeds=1", "methods.a.train.steps=20"]
+    sent = lg.run(study, [*short, "slurm.options.hold=true"], out=out, slurm=True)
+    assert (sent.queued, sent.rows, sent.failures, sent.report.exists()) == (["a-seed0"], [], {}, False)
+    slurm("scontrol", "release", job_of(RunFolder(out / "runs/a-seed0")))
+    done = lg.run(study, short, out=out, slurm=True, wait=True)
+    assert (done.queued, done.failures, done.report.exists()) == ([], {}, True), logs(out)
+    assert done.rows == lg.run(study, short, out=tmp_path / "local", device="cpu").rows
 
 
 def test_refused_and_cancelled_jobs(study, tmp_path):

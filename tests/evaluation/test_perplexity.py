@@ -61,10 +61,12 @@ def test_fixed_targets_are_the_same_at_every_length(tmp_path):
 def test_windows_lie_in_held_out_documents_and_share_no_target(tmp_path):
     write_folder(tmp_path / "books")
     task, _ = prepared(tmp_path, "books", held_out=0.3)
+    # A window of 100 tokens ends at token 100 of a held-out document, or a whole number of 4 targets later.
+    possible = {start + end for start, size in task.corpus.test for end in range(100, size + 1, 4)}
+    assert 100 < len(possible) < 10_000
     for examples in (7, 10_000):
         evaluator = PerplexityEvaluator(task, EvalConfig(lengths=[8, 100], targets=4, examples=examples))
-        assert len(evaluator.ends) == 7 or 100 < len(evaluator.ends) < examples
+        assert len(set(evaluator.ends)) == len(evaluator.ends) == min(examples, len(possible))
+        assert set(evaluator.ends) <= possible
         assert np.diff(np.sort(evaluator.ends)).min() >= 4
-        assert all(
-            any(start + 100 <= end <= start + size for start, size in task.corpus.test) for end in evaluator.ends
-        )
+        assert all(any(start < end <= start + size for end in evaluator.ends) for start, size in task.corpus.test[:2])

@@ -6,16 +6,20 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 import time
+from functools import partial
+from pathlib import Path
 
 import pytest
 
 import lengthgen as lg
+from lengthgen.execution import local
 from lengthgen.store.run_folder import RunFolder
 from tests.support.commands import command, wait_until, write_study
+from tests.support.in_process import run_in_this_process
+from tests.support.processes import Command
 
-pytestmark = pytest.mark.xdist_group("failures")
+pytestmark = [pytest.mark.xdist_group("failures"), pytest.mark.usefixtures("blank_figures")]
 # It slows the processes that a test starts, so that there is time to interrupt a short run.
 BRAKE = """
 import os, time
@@ -50,22 +54,19 @@ def undisturbed(tmp_path_factory):
 
 def heed_ctrl_c():
     """A test run in the background would hand on its own deafness to it."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def spawn(folder, out, prepare=heed_ctrl_c, **environment):
-    arguments = [sys.executable, "-m", "lengthgen", "run", folder / "study.toml", *LONGER, "--out", out]
-    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(
-        arguments, preexec_fn=prepare, env=os.environ | {"BRAKE_SECONDS": "0.03"} | environment, **streams
-    )
+def spawn(folder, out, brake=0.03, **options):
+    arguments = ["run", folder / "study.toml", *LONGER, "--out", out]
+    return Command(arguments, out.with_suffix(".log"), BRAKE_SECONDS=str(brake), **options)
 
 
-def start(folder, out):
-    """A study in the middle of training, with two checkpoints."""
-    process, run = spawn(folder, out), RunFolder(out / "runs/a-seed0")
+def with_two_checkpoints(out):
+    """The run, once it is in the middle of training."""
+    run = RunFolder(out / "runs/a-seed0")
     wait_until(lambda: len(run.checkpoints()) >= 2)
-    return process, run
+    return run
 
 
 def workers_of(process):
@@ -83,13 +84,12 @@ def resume(folder, out):
 
 
 def test_ctrl_c_saves_stops_and_resumes_exactly(undisturbed, tmp_path):
-    process, run = start(undisturbed, tmp_path)
+    process, run = spawn(undisturbed, tmp_path, brake=0.1, prepare=heed_ctrl_c), with_two_checkpoints(tmp_path)
     assert "training" in command("status", tmp_path).out
     assert "another lengthgen command" in command("run", undisturbed / "study.toml", *LONGER, "--out", tmp_path).err
     (worker,) = workers_of(process)
-    process.send_signal(signal.SIGINT)
-    assert "Run the same command again" in process.communicate(timeout=30)[1]
-    assert process.returncode == 130
+    os.kill(process.pid, signal.SIGINT)
+    assert (process.wait(), "Run the same command again" in process.output) == (130, True)
     with pytest.raises(ProcessLookupError):
         os.kill(worker, 0)
     assert "stopped" in command("status", tmp_path).out
@@ -99,9 +99,9 @@ def test_ctrl_c_saves_stops_and_resumes_exactly(undisturbed, tmp_path):
 
 
 def test_a_killed_launcher_and_a_damaged_checkpoint_cost_nothing(undisturbed, tmp_path):
-    process, run = start(undisturbed, tmp_path)
+    process, run = spawn(undisturbed, tmp_path), with_two_checkpoints(tmp_path)
     process.kill()
-    process.communicate()
+    process.wait()
     wait_until(lambda: not run.in_use())
     newest = run.checkpoints()[0]
     data = bytearray(newest.read_bytes())
@@ -110,52 +110,43 @@ def test_a_killed_launcher_and_a_damaged_checkpoint_cost_nothing(undisturbed, tm
     assert f"{newest.name} is damaged" in resume(undisturbed, tmp_path)
 
 
-# Python runs this as each process starts. It dies with the third checkpoint half written.
-DEATH_IN_A_SAVE = """
-import os, pathlib, signal
-write = pathlib.Path.write_bytes
+def die_in_the_third_save():
+    write = Path.write_bytes
 
-def write_half(path, data):
-    if "checkpoint-0000000021" in path.name:
-        write(path, data[: len(data) // 2])
-        os.kill(os.getppid(), signal.SIGKILL)
-        os.kill(os.getpid(), signal.SIGKILL)
-    return write(path, data)
+    def write_half(path, data):
+        if "checkpoint-0000000021" in path.name:
+            write(path, data[: len(data) // 2])
+            os.kill(os.getpid(), signal.SIGKILL)
+        return write(path, data)
 
-pathlib.Path.write_bytes = write_half
-"""
+    Path.write_bytes = write_half
 
 
 def test_sigkill_in_a_save_and_at_random_moments(undisturbed, tmp_path):
+    """One process both launches and trains here, so that a single kill ends everything, as a power cut does."""
     out, run, moments = tmp_path / "out", RunFolder(tmp_path / "out/runs/a-seed0"), random.Random(0)
-    (tmp_path / "sitecustomize.py").write_text(DEATH_IN_A_SAVE)
-    process = spawn(undisturbed, out, PYTHONPATH=str(tmp_path))
-    process.communicate()
-    assert process.returncode == -signal.SIGKILL
+    assert spawn(undisturbed, out, workers=False, prepare=die_in_the_third_save).wait() == -signal.SIGKILL
     assert list(run.path.glob(".checkpoint-*.partial"))
     for _ in range(3):
-        newest, process = run.checkpoints()[0], spawn(undisturbed, out)
-        assert f"resuming from step {int(newest.stem[-10:])}\n" in next(s for s in process.stderr if "resum" in s)
-        workers = workers_of(process)
+        newest, process = run.checkpoints()[0], spawn(undisturbed, out, workers=False)
         wait_until(lambda: run.checkpoints()[0] > newest)  # noqa: B023
         time.sleep(moments.uniform(0, 0.25))
-        for pid in (process.pid, *workers):
-            os.kill(pid, signal.SIGKILL)
-        process.communicate()
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+        assert f"resuming from step {int(newest.stem[-10:])}\n" in process.output
     resume(undisturbed, out)
     assert not list(run.path.glob(".checkpoint-*.partial"))
 
 
 def test_a_write_that_fails_never_costs_the_last_good_state(undisturbed, tmp_path):
     """A limit on file sizes stands in for a full disk, which tests/cluster makes for real."""
-    process, run = start(undisturbed, tmp_path)
+    process, run = spawn(undisturbed, tmp_path, workers=False), with_two_checkpoints(tmp_path)
     process.terminate()
-    process.communicate()
+    assert process.wait() == 130
     saved = {file: file.read_bytes() for file in run.checkpoints()}
     most = min(map(len, saved.values())) // 2
-    process = spawn(undisturbed, tmp_path, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (most, most)))
-    err = process.communicate()[1]
-    assert (process.returncode, "Make room" in err, "Traceback" in err) == (1, True, False)
+    process = spawn(undisturbed, tmp_path, prepare=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (most, most)))
+    assert (process.wait(), "Make room" in process.output, "Traceback" in process.output) == (1, True, False)
     assert {file: file.read_bytes() for file in run.checkpoints()} == saved
     resume(undisturbed, tmp_path)
 
@@ -187,12 +178,12 @@ class Fault(lg.Encoding):
 """
 
 
-def test_failures_are_recorded_the_others_finish_and_the_next_run_retries(tmp_path, real_workers):
+def test_failures_are_recorded_the_others_finish_and_the_next_run_retries(tmp_path, real_workers, monkeypatch):
     (tmp_path / "faults.py").write_text(FAULTS)
     (tmp_path / "brake.py").write_text(BRAKE)
-    text = '[methods.b]\nencoding = "faults.py:Fault"\nsweep.encoding.how = ["kill", "raise", "nan"]\n'
+    text = '[methods.b]\nencoding = "faults.py:Fault"\nsweep.encoding.how = ["kill", "nan", "raise"]\n'
     file, out = write_study(tmp_path, STUDY + text), tmp_path / "out"
-    code, shown, err = command("run", file, "seeds=1", "--out", out)
+    code, shown, err = command("run", file, "seeds=1", "--jobs", 1, "--out", out)
     assert code == 1
     assert (shown.count("failed: 1"), shown.count("diverged: 1"), shown.count("never learned: 1")) == (2, 1, 1)
     for cause in ("killed by SIGKILL", "MemoryError: no room", "the loss became nan at step 1"):
@@ -201,6 +192,7 @@ def test_failures_are_recorded_the_others_finish_and_the_next_run_retries(tmp_pa
     assert ",3,,diverged,1," in (out / "results.csv").read_text()
 
     (tmp_path / "mended").touch()
+    monkeypatch.setattr(local, "run_in_workers", run_in_this_process)
     results = lg.run(file, ["seeds=1"], out=out)
     assert results.failures == {}
     assert len({row["method"] for row in results.rows if row["metric"] == "exact_match"}) == 4

@@ -1,6 +1,6 @@
 """Data-parallel training under torchrun."""
 
-import signal
+import socket
 import subprocess
 import sys
 
@@ -13,6 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lengthgen.runs.stored import StoredMethod
 from lengthgen.store.run_folder import RunFolder
 from tests.support.commands import command, wait_until, write_study
+from tests.support.processes import Command
+
+pytestmark = pytest.mark.usefixtures("blank_figures")
 
 STUDY = """lengths = [9]
 [task]
@@ -38,6 +41,13 @@ def torchrun(*arguments):
     return subprocess.Popen([*launcher, "-m", "lengthgen", "run", *arguments], **streams)
 
 
+def two_ranks(folder, *arguments):
+    """As torchrun would start them, but sooner, and with nobody to end one when the other fails."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1])}
+    return [Command(["run", *arguments], folder / f"{rank}.log", RANK=rank, **group) for rank in "01"]
+
+
 def test_two_ranks_equal_one_although_their_targets_differ(tmp_path):
     file = write_study(tmp_path, STUDY)
     process = torchrun(file, *UNEVEN, "--out", tmp_path / "two")
@@ -57,10 +67,12 @@ def test_two_ranks_equal_one_although_their_targets_differ(tmp_path):
 
 def test_two_ranks_save_when_stopped_and_one_process_resumes(tmp_path):
     arguments = [write_study(tmp_path, STUDY), *UNEVEN, "train.steps=400", "train.tensorboard=true", "--methods", "t5"]
-    process, run = torchrun(*arguments, "--out", tmp_path / "out"), RunFolder(tmp_path / "out/runs/t5-seed0")
+    ranks, run = two_ranks(tmp_path, *arguments, "--out", tmp_path / "out"), RunFolder(tmp_path / "out/runs/t5-seed0")
     wait_until(run.checkpoints)
-    process.send_signal(signal.SIGTERM)
-    assert "Run the same command again" in process.communicate(timeout=60)[1]
+    for rank in ranks:
+        rank.terminate()
+    assert [rank.wait() for rank in ranks] == [130, 130]
+    assert "Run the same command again" in ranks[0].output
     step = run.status().step
     assert f"resuming from step {step}\n" in command("run", *arguments, "--out", tmp_path / "out").err
 
@@ -70,7 +82,8 @@ def test_two_ranks_save_when_stopped_and_one_process_resumes(tmp_path):
 
 
 def test_a_refused_study_ends_every_rank(tmp_path):
-    process = torchrun(write_study(tmp_path, STUDY), "train.batch_size=1", "--device", "cpu", "--out", tmp_path / "o")
-    err = process.communicate(timeout=120)[1]
-    assert process.returncode
-    assert err.count("an example for each process") == 1
+    ranks = two_ranks(
+        tmp_path, write_study(tmp_path, STUDY), "train.batch_size=1", "--device", "cpu", "--out", tmp_path / "out"
+    )
+    assert [rank.wait() for rank in ranks] == [2, 1]
+    assert [rank.output.count("an example for each process") for rank in ranks] == [1, 0]

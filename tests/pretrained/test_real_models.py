@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 import lengthgen as lg
@@ -21,23 +22,23 @@ def test_real_models(name):
         if "hub" not in str(error):
             raise
         pytest.skip(str(error))
-    passage = select("sample", "text", HFTokenizer(tokenizer.backend_tokenizer), 385, 1).documents[0][0]
+    passage = select("sample", "text", HFTokenizer(tokenizer.backend_tokenizer), 193, 1).documents[0][0]
     x = torch.from_numpy(passage.tokens)[None]
 
-    def loss(model):
-        return torch.nn.functional.cross_entropy(model(x[:, :-1], logits_to_keep=128).logits[0], x[0, -128:]).item()
+    def losses(model):
+        return cross_entropy(model(x[:, :-1], logits_to_keep=64).logits[0], x[0, -64:], reduction="none")
 
-    stock, trained = loss(model), model.config.max_position_embeddings
-    with lg.extend(model, "window", length=4 * trained):  # through the loop, with nothing hidden
-        assert loss(model) == pytest.approx(stock, abs=2e-3)
-    with lg.extend(model, "self-extend", length=4 * trained, window=128):
-        assert 1e-3 < abs(loss(model) - stock) < 0.5
-        prompt = {"inputs": x[:, :140], "max_new_tokens": 4, "do_sample": False}
+    stock, trained = losses(model), model.config.max_position_embeddings
+    with lg.extend(model, "window", length=4 * trained):  # through our attention, with nothing hidden
+        assert (losses(model) - stock).mean().abs() < 2e-3
+    with lg.extend(model, "self-extend", length=4 * trained, window=48):
+        assert 1e-2 < (losses(model) - stock).abs().mean() < 0.5
+        prompt = {"inputs": x[:, :60], "max_new_tokens": 4, "do_sample": False}
         assert model.generate(**prompt).equal(model.generate(**prompt, use_cache=False))
     with lg.extend(model, "yarn", length=4 * trained):
-        found = loss(model)
+        found = losses(model)
     entry = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": trained}
     rope = model.config.rope_parameters | entry
     built = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, rope_parameters=rope)
-    assert found == pytest.approx(loss(built), abs=1e-4)
-    assert loss(model) == stock
+    assert (found - losses(built)).abs().mean() < 1e-4
+    assert losses(model).equal(stock)

@@ -22,7 +22,7 @@ from tests.support.tiny_models import TRAINED, byte_tokenizer, tiny
 
 
 @pytest.mark.parametrize("bos", [False, True])
-def test_losses_equal_plain_transformers(bos, tmp_path):
+def test_losses_equal_plain_transformers(bos, tmp_path, blank_figures):
     folder, text = save_model(tmp_path / "model", "gpt_neox", bos), random_document(0, 135)
     (tmp_path / "one.txt").write_text(text)
     asked = ["--lengths", "16,64,128", "--methods", "truncate,linear,dynamic,yarn", "--targets", 8, "--measure", "loss"]
@@ -85,7 +85,7 @@ def test_the_default_probe_screens_reports_and_resumes(texts, tmp_path):
     assert (out / "results.csv").read_bytes() == before
 
 
-def test_order_changes_nothing_even_for_a_model_that_remembers(texts, tmp_path):
+def test_order_changes_nothing_even_for_a_model_that_remembers(texts, tmp_path, blank_figures):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     folder = save_model(tmp_path / "model", "llama", rope_parameters=rope)
     for out, lengths, methods in (("a", "48,128", "sinks,rerope"), ("b", "128,48", "rerope,sinks")):
@@ -138,7 +138,7 @@ def test_bad_input(arguments, message, llama, texts, tmp_path):
     assert (code, message in err, (tmp_path / "out").exists()) == (2, True, False)
 
 
-def test_another_probe_is_never_overwritten(llama, texts, tmp_path):
+def test_another_probe_is_never_overwritten(llama, texts, tmp_path, blank_figures):
     out, quick = tmp_path / "out", ["--lengths", 16, "--measure", "loss"]
     assert run_probe(llama, texts, out, *quick).code == 0
     before = snapshot(out)

@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 from tests.support.commands import command
 from tests.support.pinned import STORED, pinned
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 SAMPLE = STORED / "half-finished-format-1"
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 
+import pytest
 import torch
 
 from lengthgen.devices import Hardware
@@ -12,6 +13,8 @@ from lengthgen.study.plan import StudyPlan
 from tests.support.commands import command
 from tests.support.pinned import STORED, pinned
 from tests.support.tiny_models import byte_tokenizer, tiny
+
+pytestmark = pytest.mark.usefixtures("blank_figures")
 
 ENCODINGS = """none learned sinusoidal rope xpos alibi t5 kerple-log kerple-power sandwich smoothed-sandwich fire
     offset-table forgetting log-n""".split()  # noqa: SIM905

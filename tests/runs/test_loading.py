@@ -11,6 +11,8 @@ import lengthgen as lg
 from lengthgen.store.run_folder import RunFolder
 from tests.support.commands import EXAMPLES, command
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 def test_loading_never_unpickles(finished, tmp_path):
     class Trap:

@@ -5,6 +5,8 @@ import pytest
 from tests.support.commands import command, snapshot, write_study
 from tests.support.studies import ADDITION, csv_rows, write_books
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 def test_running_again_adds_only_what_is_missing(study):
     weights = study / "out/runs/rope-seed0/weights.safetensors"
@@ -37,7 +39,7 @@ def test_a_different_study_is_never_overwritten(study, change, reason):
     assert snapshot(study) == before
 
 
-def test_a_diverged_method_stays_in_the_report_while_others_run(study):
+def test_a_diverged_method_stays_in_the_report_while_others_run(study, monkeypatch):
     arguments = [
         "run",
         study / "study.toml",
@@ -48,6 +50,9 @@ def test_a_diverged_method_stays_in_the_report_while_others_run(study):
     assert command(*arguments).code == 1
     code, out, _ = command(*arguments, "--methods", "rope")
     assert (code, out.count("diverged: 2")) == (0, 1)
+    monkeypatch.undo()  # so that a method without scores is really drawn once
+    assert command("report", study / "out").code == 0
+    assert b"<svg" in (study / "out/figures/exact_match_by_method.svg").read_bytes()
 
 
 @pytest.mark.parametrize(

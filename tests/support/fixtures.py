@@ -1,9 +1,12 @@
+"""The settings and fixtures of all tests."""
+
 import shutil
 import sys
 
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
 
 from lengthgen.execution import local, pool
 from tests.support.commands import command, write_study
@@ -26,6 +29,12 @@ def no_workers():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(local, "run_in_workers", run_in_this_process)
         yield
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """For tests that never look at a report's figures. They are still built, but rendering them takes seconds."""
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 
 @pytest.fixture

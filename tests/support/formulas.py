@@ -152,3 +152,15 @@ def attention(options, encoding, rule, q, k, v, *, ids, hidden=None):
     for entry, module in zip(entries, encoding.parts(), strict=True):
         scores = scores + bias(entry, module, len(q), t, position, sink, hidden)
     return scores.masked_fill(~seen, -math.inf).softmax(-1) @ v
+
+
+def embedded(options, encoding, x, ids):
+    """(n, width) inputs with their positions added."""
+    for entry, module in zip(options if isinstance(options, list) else [options], encoding.parts(), strict=True):
+        if entry["kind"] == "learned":
+            x = x + module.table[0, ids]
+        if entry["kind"] == "sinusoidal":
+            channel = torch.arange(x.shape[1])
+            angle = ids.double()[:, None] / 1e4 ** ((channel - channel % 2).double() / x.shape[1])
+            x = x + torch.where(channel % 2 == 0, angle.sin(), angle.cos())
+    return x

@@ -5,6 +5,8 @@ import pytest
 import lengthgen as lg
 from tests.support.commands import command
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 @pytest.mark.parametrize(("width", "bound"), [(21, 2), (24, 6), (33, 254)])
 def test_the_constructed_adder_is_exact_up_to_its_bound(tmp_path, width, bound):

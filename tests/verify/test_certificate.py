@@ -10,7 +10,7 @@ import pytest
 import lengthgen as lg
 from tests.support.commands import EXAMPLES, command, write_study
 
-pytestmark = pytest.mark.xdist_group("adder")
+pytestmark = [pytest.mark.xdist_group("adder"), pytest.mark.usefixtures("blank_figures")]
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +70,7 @@ def test_an_undertrained_model_is_rejected_with_a_real_counterexample(tmp_path):
 
 def test_a_model_without_the_bos_sink_is_rejected(tmp_path):
     changes = ["seeds=[0]", "methods.local-coupling.pattern.sinks=0", "eval.lengths=[10]", "train.steps=1200"]
+    changes.append("eval.certify=false")  # the command below certifies
     results = lg.run("certified-addition", changes, out=tmp_path)
     assert next(row["value"] for row in results.rows if row["metric"] == "exact_match") > 0.8
     counterexample(tmp_path / "runs/local-coupling-seed0")
@@ -123,6 +124,7 @@ train = { steps = 400, batch_size = 32, learning_rate = 1e-2 }
 eval = { certify = true, examples = 5 }
 """
     text += "".join(f'[methods.{name}]\ntask = "my_task.py:{name}"\n' for name in ("Highest", "Partial", "Wrong"))
+    text += "train.steps = 1"  # Wrong is caught before the model matters
     results = lg.run(write_study(tmp_path, text, base=""), out=tmp_path / "out")
     assert [(row["method"], row["value"]) for row in results.rows if row["metric"] == "certified"] == [("Highest", 1)]
     causes = sorted(results.failures.values())

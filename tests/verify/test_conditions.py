@@ -1,8 +1,15 @@
 """Which models a certificate can cover."""
 
 import pytest
+from torch import nn
 
+import lengthgen as lg
+from lengthgen.model import ModelConfig
+from lengthgen.patterns import IdWindowPattern
+from lengthgen.verify.conditions import check_conditions
+from lengthgen.verify.contexts import ContextWindow
 from tests.support.commands import command
+from tests.support.trainers import trainer_for
 
 
 @pytest.mark.parametrize(
@@ -27,3 +34,41 @@ def test_certify_refuses_a_stored_run_of_another_kind(tmp_path):
     code, _, err = command("certify", tmp_path / "run")
     assert code == 2
     assert "cannot be certified" in err
+
+
+LOCAL = {"ids": "coupled", "encoding": "offset-table", "pattern": "id-window", "model": {"layers": 1}}
+
+
+class LaterConfig(ModelConfig):
+    loops: int = 1
+
+
+class NarrowerWindow(IdWindowPattern):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda model: setattr(model, "config", LaterConfig(**model.config.model_dump(), loops=2)), "model.loops"),
+        (lambda model: model.blocks[0].add_module("mixer", nn.Conv1d(16, 16, 3)), "Conv1d"),
+        (lambda model: setattr(model, "weighting", "stick-breaking"), "weighting"),
+        (lambda model: setattr(model, "pattern", NarrowerWindow(model.pattern.config)), "not bounded by ID"),
+        (lambda model: model.chains.append(lg.encoding(["alibi"], heads=2, head_dim=8)), "ALiBi"),
+    ],
+    ids=["an option", "a module", "a choice", "a pattern", "a later layer's encoding"],
+)
+def test_whatever_is_not_known_to_be_local_is_refused(change, reason):
+    trainer = trainer_for(**LOCAL)
+    assert check_conditions(trainer.decoder, trainer.scheme, trainer.task)[1] == ContextWindow(0, 1, 1)
+    change(trainer.decoder)
+    with pytest.raises(lg.InputError, match=reason):
+        check_conditions(trainer.decoder, trainer.scheme, trainer.task)
+
+
+def test_todays_model_options_and_a_new_one_at_its_default_are_allowed():
+    sizes = {"layers": 1, "head_dim": 4, "feed_forward": 8, "dropout": 0.1, "embedding_std": 1.0, "init_gain": 2.0}
+    kinds = {"activation": "relu", "norm": "layer", "norm_at": "both"}
+    trainer = trainer_for(**LOCAL | {"model": sizes | kinds | {"scale_scores": False, "qk_norm": True, "bias": True}})
+    trainer.decoder.config = LaterConfig(**trainer.decoder.config.model_dump())
+    assert check_conditions(trainer.decoder, trainer.scheme, trainer.task)[1] == ContextWindow(0, 1, 1)

@@ -21,7 +21,7 @@ from lengthgen.store.folders import StudyFolder
 from lengthgen.store.run_records import RunStatus
 
 _POLL_SECONDS = 0.5
-_TUNING = {
+WORKER_ENVIRONMENT = {
     # glibc hands freed tensors back to the system and faults them in again at every step, unless told not to.
     "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
@@ -39,7 +39,7 @@ class _WorkerProcess:
     def __init__(self, device: str, replies: SimpleQueue[tuple["_WorkerProcess", dict[str, Any] | None]]) -> None:
         self.device = device
         self.run: str | None = None
-        environment = _TUNING | os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = WORKER_ENVIRONMENT | os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         command = [sys.executable, "-P", "-m", worker_main.__name__]
         self.process = subprocess.Popen(
             command,

@@ -1,5 +1,6 @@
 """A process that carries out runs one after another. It reads requests and writes replies, one JSON a line."""
 
+import gc
 import json
 import os
 import signal
@@ -58,6 +59,7 @@ def main() -> None:
 def _serve(requests: Iterator[dict[str, Any]], reply: Callable[..., None], stop: Event) -> None:
     """Carry out each request, with its output going to the run's output.log."""
     # These take seconds to import, and signals must be heeded before then.
+    gc.disable()  # importing makes a million lasting objects, which the collector would only walk again and again
     import torch
 
     from lengthgen.devices import without_denormals
@@ -65,6 +67,9 @@ def _serve(requests: Iterator[dict[str, Any]], reply: Callable[..., None], stop:
     from lengthgen.execution.listener import StudyListener
     from lengthgen.store.run_folder import RunFolder
     from lengthgen.training.distributed import DistributedGroup
+
+    gc.freeze()
+    gc.enable()
 
     class Relay(StudyListener):
         def notice(self, text: str) -> None:

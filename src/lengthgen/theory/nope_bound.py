@@ -23,15 +23,15 @@ def nope_bound(digits: int) -> tuple[int, int]:
     keys, counts = np.zeros(1, np.int64), np.ones(1, np.int64)
     for place in range(digits - 1, 0, -1):
         steps, ways = _column(place, sums, lowest=int(place == digits - 1))
-        keys, counts = _gather((keys[:, None] + steps).ravel(), (counts[:, None] * ways).ravel())
+        keys, counts = _gather((steps[:, None] + keys).ravel(), (ways[:, None] * counts).ravel())
 
     # The units column. Problems whose sums end in different digits never share a sum, so ten passes do.
     steps, ways = _column(0, sums, lowest=0)
     groups, bests = [], []
     for last in range(10):
         chosen = steps % sums % 10 == last
-        merged, totals = _gather((keys[:, None] + steps[chosen]).ravel(), (counts[:, None] * ways[chosen]).ravel())
-        multisets, best = _gather(merged // sums, totals, np.maximum)
+        merged, totals = _gather((steps[chosen, None] + keys).ravel(), (ways[chosen, None] * counts).ravel())
+        multisets, best = _gather_sorted(merged // sums, totals, np.maximum)
         groups.append(multisets)
         bests.append(best)
     best = _gather(np.concatenate(groups), np.concatenate(bests), np.maximum)[1]
@@ -46,7 +46,11 @@ def _column(place: int, sums: int, lowest: int) -> tuple[np.ndarray, np.ndarray]
 
 
 def _gather(keys: np.ndarray, values: np.ndarray, how: np.ufunc = np.add) -> tuple[np.ndarray, np.ndarray]:
-    order = keys.argsort()
-    keys = keys[order]
-    starts = np.flatnonzero(np.diff(keys, prepend=-1))
-    return keys[starts], how.reduceat(values[order], starts)
+    """Combine the values of equal keys, and return the distinct keys in order with their values."""
+    order = keys.argsort(kind="stable")  # the keys come as a few sorted runs, which this sort merges
+    return _gather_sorted(keys[order], values[order], how)
+
+
+def _gather_sorted(keys: np.ndarray, values: np.ndarray, how: np.ufunc) -> tuple[np.ndarray, np.ndarray]:
+    starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    return keys[starts], how.reduceat(values, starts)

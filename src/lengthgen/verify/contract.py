@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lengthgen.attention import Cache, Encoding, Pattern, Shape, plan_and_attend
+from lengthgen.attention import Cache, Encoding, Pattern, Shape, attend_layer, plan_attention
 from lengthgen.attention.backends.tiled.tiles import Tiling
 from lengthgen.errors import OutOfRangeError, describe
 from lengthgen.patterns import PATTERNS
@@ -76,13 +76,12 @@ class ContractHarness:
         """Run both layers on (batch, tokens, width) inputs. With no tiling, they use the dense backend."""
         encoding = encoding or self.encoding
         x = encoding.embed(x, ids[..., None])
+        last, backend = caches[0].last if caches else None, "dense" if tiling is None else "auto"
+        plan = plan_attention(self.pattern, (x.shape[0], x.shape[1]), x.device, ids=ids, padding=padding, last=last)
         for layer, weight in enumerate(self.weights):
             q, k, v = (x @ weight.to(x.dtype)).unflatten(-1, (3, encoding.shape.heads, -1)).permute(2, 0, 3, 1, 4)
             cache = caches[layer] if caches else None
-            options = {"backend": "dense" if tiling is None else "auto", "tiling": tiling}
-            mixed = plan_and_attend(
-                q, k, v, encoding, self.pattern, ids, padding=padding, cache=cache, hidden=x, **options
-            )
+            mixed = attend_layer(q, k, v, encoding, plan, cache=cache, hidden=x, backend=backend, tiling=tiling)
             x = x + mixed.transpose(1, 2).flatten(2)
         return x
 

@@ -12,28 +12,41 @@ from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL, WHOLE
 from tests.support import formulas
 from tests.support.encodings import build_case
 
+NO_POSITIONS = lg.encoding("none", heads=4, head_dim=8)
+WAYS = [{"backend": "dense"}, {"backend": "tiled", "tiling": WHOLE}, {"backend": "tiled", "tiling": SMALL}]
+
 
 @pytest.mark.parametrize("rule", CHECKED_PATTERNS)
 @pytest.mark.parametrize("case", formulas.CASES)
 def test_outputs_and_gradients_equal_the_formula(case, rule):
+    """A whole layer, from its input on, so that encodings which act there are tested too."""
     n, options, encoding = 23, formulas.CASES[case], build_case(case).double()
-    q, k, v = (torch.randn(1, 4, n, 8, dtype=torch.float64, requires_grad=True) for _ in range(3))
-    hidden = torch.randn(1, n, 32, dtype=torch.float64, requires_grad=True)
-    leaves, direction = [q, k, v, hidden, *encoding.parameters()], torch.randn(4, n, 8, dtype=torch.float64)
-    layouts = [torch.arange(n), torch.arange(n) + 999_990]
+    x, extra = (torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((n, 32), (3, 4, n, 8)))
+    projection, direction = torch.randn(32, 96).double() / 8, torch.randn(4, n, 8).double()
+    leaves, pattern = [x, extra, *encoding.parameters()], lg.pattern(CHECKED_PATTERNS[rule])
+
+    def project(hidden):
+        return (hidden @ projection).view(n, 3, 4, 8).permute(1, 2, 0, 3) + extra
+
+    layouts = [torch.arange(n), torch.arange(n) + (2000 if case == "learned" else 999_990)]
     if rule != "window with sinks":
         layouts += [torch.randint(1, 4, (n,)).cumsum(0), torch.randint(0, 7, (n,))]
     for ids in layouts:
-        wanted = formulas.attention(
-            options, encoding, CHECKED_PATTERNS[rule], q[0], k[0], v[0], ids=ids, hidden=hidden[0]
+        hidden = formulas.embedded(options, encoding, x, ids)
+        wanted = formulas.attention(options, encoding, CHECKED_PATTERNS[rule], *project(hidden), ids=ids, hidden=hidden)
+        wanted_gradients = torch.autograd.grad(wanted, leaves, direction)
+        without_positions = formulas.attention(
+            {"kind": "none"}, NO_POSITIONS, CHECKED_PATTERNS[rule], *project(x), ids=ids
         )
-        wanted_gradients = torch.autograd.grad(wanted, leaves, direction, materialize_grads=True)
-        for tiling in (WHOLE, SMALL):
-            pattern = lg.pattern(CHECKED_PATTERNS[rule])
-            found = plan_and_attend(q, k, v, encoding, pattern, ids[None], hidden=hidden, tiling=tiling)[0]
-            torch.testing.assert_close(found, wanted, atol=1e-10, rtol=0)
-            gradients = torch.autograd.grad(found, leaves, direction, materialize_grads=True)
-            torch.testing.assert_close(gradients, wanted_gradients, atol=1e-9, rtol=0)
+        assert torch.allclose(wanted, without_positions, atol=1e-5) == (case == "none")
+        for way in WAYS:
+            hidden = encoding.embed(x[None], ids[None, :, None])
+            found = plan_and_attend(*project(hidden)[:, None], encoding, pattern, ids[None], hidden=hidden, **way)[0]
+            # A sinusoid's angle near a million is itself rounded by 1e-10.
+            slack = 10 if case == "sinusoidal" and ids.max() > 10**5 else 1
+            torch.testing.assert_close(found, wanted, atol=1e-10 * slack, rtol=0)
+            gradients = torch.autograd.grad(found, leaves, direction)
+            torch.testing.assert_close(gradients, wanted_gradients, atol=1e-9 * slack, rtol=0)
 
 
 @given(
@@ -43,17 +56,23 @@ def test_outputs_and_gradients_equal_the_formula(case, rule):
     queries=st.integers(1, 14),
     kv_heads=st.sampled_from([1, 2, 4]),
     rows=st.integers(1, 9),
+    values=st.sampled_from([40, 2000]),  # too few to keep any mask, and enough
 )
-def test_any_padding_grouping_and_tiling(case, rule, real, queries, kv_heads, rows):
+def test_any_padding_grouping_and_tiling(case, rule, real, queries, kv_heads, rows, values):
     torch.manual_seed(rows)
     real, encoding = torch.tensor(real), build_case(case).double()
     q, hidden = torch.randn(len(real), 4, 14, 8).double(), torch.randn(len(real), 14, 32).double()
     k, v = torch.randn(2, len(real), kv_heads, 14, 8).double()
     for tensor in (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), hidden):
         tensor[~real] = torch.nan
-    tiling = Tiling(values=2000, rows=rows, kept=0, gather_from=0)
+    tiling = Tiling(values=values, rows=rows, kept=0, gather_from=0)
     pattern = lg.pattern(CHECKED_PATTERNS[rule])
-    found = plan_and_attend(q[:, :, -queries:], k, v, encoding, pattern, padding=real, hidden=hidden, tiling=tiling)
+    arguments = (q[:, :, -queries:], k, v, encoding, pattern)
+    found, dense = (
+        plan_and_attend(*arguments, padding=real, hidden=hidden, tiling=tiling, backend=name)
+        for name in ("tiled", "dense")
+    )
+    torch.testing.assert_close(dense, found, atol=1e-10, rtol=0)
     for row, keep in enumerate(real):
         wanted = torch.zeros(4, 14, 8, dtype=torch.float64)
         if keep.any():

@@ -1,0 +1,69 @@
+"""What layers share through one plan."""
+
+import pytest
+import torch
+
+import lengthgen as lg
+from lengthgen.attention import Pattern, attend_layer, plan_and_attend, plan_attention
+from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL, WHOLE
+from tests.support.encodings import build_case
+from tests.support.tiny_models import tiny
+from tests.support.trainers import trainer_for
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(1) or original(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("rule", [{"kind": "window", "size": 5, "sinks": 1}, {"kind": "id-window"}], ids=str)
+def test_more_layers_work_out_no_more_masks_or_lookups(rule, cached, monkeypatch):
+    kind, work = type(lg.pattern(rule)), []
+    calls = [count_calls(monkeypatch, kind, name) for name in ("visible", "regions", "candidates")]
+    for layers in (1, 4):
+        decoder = trainer_for(encoding="forgetting", pattern=rule, model={"layers": layers}).decoder
+        caches = decoder.new_caches(600) if cached else None
+        for part in torch.arange(600).split(300 if cached else 600):
+            decoder(torch.ones(2, len(part), dtype=torch.long), part[None, :, None], caches=caches)
+        work.append([len(each) for each in calls])
+        for each in calls:
+            each.clear()
+    assert work[0] == work[1]
+    assert all(work[0])
+
+
+def test_a_hugging_face_models_layers_share_a_plan(monkeypatch):
+    with lg.extend(tiny("llama", num_hidden_layers=3), "sinks", length=128) as model:
+        masks = count_calls(monkeypatch, Pattern, "visible")
+        for passes in (1, 2):
+            model(torch.ones(1, 100, dtype=torch.long))
+            assert len(masks) == passes
+
+
+def test_the_masks_of_a_long_input_are_not_kept(monkeypatch):
+    """They would take quadratic memory."""
+    masks, fire = count_calls(monkeypatch, Pattern, "visible"), lg.encoding("fire", heads=1, head_dim=4)
+    for n, kept in ((20, True), (200, False)):
+        plan, counts = plan_attention(lg.pattern("causal"), (1, n), torch.device("cpu")), []
+        for _ in range(2):
+            masks.clear()
+            attend_layer(*torch.randn(3, 1, 1, n, 4), fire, plan, tiling=SMALL)
+            counts.append(len(masks))
+        assert counts[0] > 0
+        assert counts[1] == (0 if kept else counts[0])
+
+
+@pytest.mark.parametrize("rule", CHECKED_PATTERNS)
+@pytest.mark.parametrize("tiling", [WHOLE, SMALL], ids=["whole", "small"])
+def test_unlike_layers_get_from_one_plan_what_each_would_alone(rule, tiling):
+    pattern, real = lg.pattern(CHECKED_PATTERNS[rule]), torch.arange(17) < torch.tensor([[17], [12]])
+    plan = plan_attention(pattern, (2, 17), torch.device("cpu"), padding=real)
+    for case, queries in zip(
+        ["forgetting", "xpos", "none", "forgetting", "t5", "fire"], [17, 17, 6, 17, 6, 1], strict=True
+    ):
+        (q, k, v), hidden, encoding = torch.randn(3, 2, 4, 17, 8), torch.randn(2, 17, 32), build_case(case)
+        q = q[:, :, -queries:]
+        wanted = plan_and_attend(q, k, v, encoding, pattern, padding=real, hidden=hidden, backend="dense")
+        torch.testing.assert_close(attend_layer(q, k, v, encoding, plan, hidden=hidden, tiling=tiling), wanted)

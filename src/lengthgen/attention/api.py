@@ -63,7 +63,8 @@ def plan_and_attend(
 ) -> Tensor:
     """Check the arguments of `attend`, make a plan for this one call, and run it. `options` go to `attend_layer`."""
     _check_kinds(encoding, pattern, cache)
-    q, k, v = _cast_for_autocast(q, k, v)
+    if _autocasts(q):
+        q, k, v = _cast_for_autocast(q, k, v)
     _check_tensors(q, k, v, encoding)
     pattern, size, last = pattern or _CAUSAL, (k.shape[0], k.shape[2]), None
     if cache is not None and all(size):
@@ -102,16 +103,17 @@ def attend_layer(
         backend: As for `run_backend`.
         tiling: As for `run_backend`.
     """
-    q, k, v = _cast_for_autocast(q, k, v)
+    if autocasts := _autocasts(q):
+        q, k, v = _cast_for_autocast(q, k, v)
     if k.shape[0] == 0 or k.shape[2] == 0:
         return q.new_zeros((*q.shape[:3], v.shape[3]))
     parts = [] if encoding is None else encoding.parts()
     scale = q.shape[-1] ** -0.5 if scale is None else scale
 
     # Autocast would round positions and biases to 16 bits.
-    with torch.autocast(q.device.type, enabled=False) if _autocasts(q) else nullcontext():
+    with torch.autocast(q.device.type, enabled=False) if autocasts else nullcontext():
         new = plan.keys
-        notes = take_notes(parts, hidden, len(k), new, None if cache is None else cache.last)
+        notes = take_notes(parts, hidden, k.shape[0], new, None if cache is None else cache.last)
         if zero_padding:  # masking alone would let a NaN in the padding through
             q, k, v = map(plan.zero_padding, (q, k, v))
         full = plan
@@ -132,7 +134,7 @@ def _autocasts(x: Tensor) -> bool:
 
 def _cast_for_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Cast the inputs as autocast would for PyTorch's own attention."""
-    if not _autocasts(q) or q.dtype == torch.float64:
+    if q.dtype == torch.float64:
         return q, k, v
     dtype = torch.get_autocast_dtype(q.device.type)
     return q.to(dtype), k.to(dtype), v.to(dtype)

@@ -48,10 +48,10 @@ class Cache:
             if self._size and "real" not in self._fields:
                 self._fields["real"] = k.new_ones((len(k), self._size), dtype=torch.bool)
         for name, values in fields.items():
-            self._append(name, values, len(k))
+            self._append(name, values, k.shape[0])
         self._size += len(new)
-        self.last = new.map(lambda values: values[:, -1:].clone())
-        held = {name: values[:, : self._size] for name, values in self._fields.items()}
+        self.last = new.map(Tensor.clone if len(new) == 1 else lambda values: values[:, -1:].clone())
+        held = {name: values.narrow(1, 0, self._size) for name, values in self._fields.items()}
         k, v, index, ids = (held.pop(name) for name in ("k", "v", "index", "ids"))
         real = held.pop("real", None)
         return k, v, Tokens(index, ids, real, held)
@@ -84,4 +84,4 @@ class Cache:
             if store is not None:
                 grown[:, :size] = store[:, :size]
             store = self._fields[name] = grown
-        store[:, size:end] = values
+        store.narrow(1, size, end - size).copy_(values)

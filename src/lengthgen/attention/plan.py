@@ -128,14 +128,15 @@ def plan_attention(
     real = None if padding is None else _per_token("padding", padding, size, (2,)).to(device).bool()
     if real is not None and real.all():
         real = None
-    slots = torch.arange(size[1], device=device)[None]
+    slots = torch.arange(size[1], device=device).unsqueeze(0)
     index = slots if real is None else real.cumsum(1) - 1
     if last is not None:
-        index = index + (last.index + 1)
+        index = (index + last.index).add_(1)
     elif dropped is not None:
         index = index + dropped
     if ids is None:
-        return AttentionPlan(pattern, Tokens(index, index.clamp(min=0)[..., None], real), size[1])
+        counted = index if real is None else index.clamp(min=0)  # padding on the left has the index -1
+        return AttentionPlan(pattern, Tokens(index, counted.unsqueeze(-1), real), size[1])
     ids = _per_token("ids", ids, size, (2, 3)).to(device).long()
     ids = ids if ids.ndim == 3 else ids[..., None]
     if real is not None:

@@ -64,17 +64,17 @@ class TiledAttention:
         candidates = self.plan.candidates if len(self.plan.keys) >= self.tiling.gather_from else None
         pieces = self._ranged() if candidates is None else self._gathered(candidates)
         first = next(pieces)
-        if first.shape[1] == self.count:
-            return first.transpose(1, 2)
+        if first.shape[2] == self.count:
+            return first
         # Pieces kept for a final `cat` would pin the holes that their tiles leave in the heap, one for each tile.
         shape, done = (self.batch, self.count, self.heads, self.value_dim), 0
         out = allocate(first, shape) if self.on_cpu else first.new_empty(shape)
         for piece in chain([first], pieces):
-            out = put(out, slice(done, done := done + piece.shape[1]), piece)
+            out = put(out, slice(done, done := done + piece.shape[2]), piece.transpose(1, 2))
         return out.transpose(1, 2)
 
     def _ranged(self) -> Iterator[Tensor]:
-        """Yield the (batch, queries, heads, dim) output of each tile whose queries share one range of keys."""
+        """Yield the output of each tile whose queries share one range of keys."""
         plan, hooks, scorer = self.plan, self.hooks, self.scorer
         tabulated = bool(hooks.distance_biases) and plan.consecutive_ids
         causal = plan.pattern.full and plan.causality_hides_padding and scorer.needs_no_mask(tabulated)
@@ -86,9 +86,7 @@ class TiledAttention:
         only_views = causal and self.on_cpu and not hooks.transforms and self.k.shape[1] == self.heads
         recompute = tiles.number > 1 and tiles.pairs * self.values_per_pair > self.tiling.kept and not only_views
         for planned in tiles.each:
-            yield self._compute(scorer.attend_causal if causal else scorer.attend_masked, planned, recompute).transpose(
-                1, 2
-            )
+            yield self._compute(scorer.attend_causal if causal else scorer.attend_masked, planned, recompute)
 
     def _row_limits(self, causal: bool) -> RowLimits:
         """Size the tiles for this layer's kernel. `causal` says that it needs no mask."""
@@ -103,15 +101,14 @@ class TiledAttention:
         return RowLimits(rows, pairs, self.hooks.id_span(self.q.dtype), causal and not self.hooks.distance_biases)
 
     def _gathered(self, candidates: Candidates) -> Iterator[Tensor]:
-        """Yield the (batch, queries, heads, dim) output of each tile in which every query has its own keys."""
+        """Yield the output of each tile in which every query has its own keys."""
         per_query = candidates.width * (self.values_per_pair + self.batch * self.heads * self.q.shape[3])
         step = max(min(self.tiling.values // per_query, _MOST_ROWS // self.batch), 1)
         tiles = gathered_tiles(self.plan, candidates, self.batch, step, self.tiling)
         recompute = tiles.number > 1 and self.count * per_query > self.tiling.kept
         for planned in tiles.each:
-            yield self._compute(self.scorer.attend_masked, planned, recompute).reshape(
-                self.batch, -1, self.heads, self.value_dim
-            )
+            out = self._compute(self.scorer.attend_masked, planned, recompute)
+            yield out.reshape(self.batch, -1, self.heads, self.value_dim).transpose(1, 2)
 
     def _compute(self, kernel: Callable[..., Tensor], planned: PlannedTile, recompute: bool) -> Tensor:
         """Run a kernel on one tile. With `recompute`, the backward pass runs it again and nothing is kept."""

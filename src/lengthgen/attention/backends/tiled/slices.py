@@ -20,8 +20,9 @@ def select(values: Tensor, slots: Slots) -> Tensor:
         return values[:, slots]
     if slots.ndim == 1:
         return values.index_select(1, slots)
-    if len(values) == 1:
-        return values[0].index_select(0, slots.flatten()).unflatten(0, (-1, slots.shape[-1]))
+    if values.shape[0] == 1:
+        batch, queries, listed = slots.shape
+        return values[0].index_select(0, slots.flatten()).view(batch * queries, listed, *values.shape[2:])
     return values[torch.arange(len(values), device=slots.device)[:, None, None], slots].flatten(0, 1)
 
 
@@ -29,16 +30,19 @@ class SliceReader:
     """Reads the tokens of each tile from one (batch, heads, tokens, dim) tensor."""
 
     def __init__(self, values: Tensor) -> None:
-        self._values = values.transpose(1, 2)
+        self._whole = values
+        self._by_token: Tensor | None = None
+        """The end of the chain, as (batch, tokens, heads, dim)."""
 
     def take(self, slots: Slots) -> Tensor:
         """Read some tokens, as (rows, heads, n, dim)."""
-        if isinstance(slots, slice) and slots == slice(0, self._values.shape[1]):
-            piece = self._values
-        elif self._values.requires_grad and torch.is_grad_enabled():
-            self._values, piece = _Take.apply(self._values, slots)
+        if isinstance(slots, slice) and slots == slice(0, self._whole.shape[2]):
+            return self._whole if self._by_token is None else self._by_token.transpose(1, 2)
+        values = self._whole.transpose(1, 2) if self._by_token is None else self._by_token
+        if values.requires_grad and torch.is_grad_enabled():
+            self._by_token, piece = _Take.apply(values, slots)
         else:
-            piece = select(self._values, slots)
+            piece = select(values, slots)
         return piece.transpose(1, 2)
 
 

@@ -94,7 +94,7 @@ def ranged_tiles(plan: AttentionPlan, limits: RowLimits, tiling: Tiling) -> Tile
     ranges = plan.shared(limits, lambda: list(_cut_ranges(plan, limits)))
     pairs = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in ranges)
     each = (_ranged_tile(plan, rows, keys) for rows, keys in ranges)
-    mask_rows = max(len(plan.keys.index), len(plan.keys.ids))
+    mask_rows = max(plan.keys.index.shape[0], plan.keys.ids.shape[0])
     if mask_rows * (pairs + len(plan.queries) * plan.pattern.sinks) <= tiling.values:
         return Tiles(_keep(plan, ("ranged", limits), each), len(ranges), pairs)
     return Tiles(each, len(ranges), pairs)
@@ -113,7 +113,9 @@ def gathered_tiles(plan: AttentionPlan, candidates: Candidates, batch: int, step
 def widest_range(plan: AttentionPlan, rows: int) -> int:
     """An upper bound on the keys in the range of any tile of at most `rows` queries."""
     keys, firsts = len(plan.keys), plan.first_slots
-    return keys if firsts is None else min(int((np.arange(plan.offset, keys) - firsts).max()) + rows, keys)
+    if firsts is None or keys <= rows:
+        return keys
+    return min(int((np.arange(plan.offset, keys) - firsts).max()) + rows, keys)
 
 
 def _keep(plan: AttentionPlan, key: Hashable, each: Iterable[PlannedTile]) -> list[PlannedTile]:
@@ -143,10 +145,12 @@ def _cut_ranges(plan: AttentionPlan, limits: RowLimits) -> Iterator[tuple[slice,
 
 
 def _ranged_tile(plan: AttentionPlan, rows: slice, keys: slice) -> PlannedTile:
+    whole = plan.whole
+    if rows.stop - rows.start == len(plan.queries) and keys.start == 0:
+        return PlannedTile(plan.pattern, rows, keys, whole)
     slots: Slots = keys
     if (sinks := plan.sink_slots) is not None and len(early := sinks[sinks < keys.start]):
         slots = torch.cat([early, torch.arange(keys.start, keys.stop, device=early.device)])
-    whole = plan.whole
     return PlannedTile(
         plan.pattern, rows, slots, Tile(whole.queries[rows], whole.keys[slots], whole.sinks, whole.length)
     )

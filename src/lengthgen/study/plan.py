@@ -1,6 +1,7 @@
 """Turns a study file into checked methods and runs, and fits them to what a folder already holds."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import compress
@@ -250,10 +251,11 @@ class StudyPlan:
                 return f"an earlier version of {name}"
         # Read again, so that options added by a later release take their defaults on both sides.
         before = dict(leaves(TrainingSpec.restore(trained, self.study.origin, unsized.training.sources()).identity()))
-        try:
-            now = dict(leaves(unsized.training.settle(unsized.train, _sized_for(record)).identity()))
-        except InputError:
-            now = dict(leaves(unsized.training.identity()))
+        settled, bounds = unsized.training, _sized_for(record)
+        if len(bounds.places) == len(unsized.train.places):  # with other levels of IDs, the task differs anyway
+            with suppress(InputError):
+                settled = settled.settle(unsized.train, bounds)
+        now = dict(leaves(settled.identity()))
         for key in [*before, *now]:
             if before.get(key) != now.get(key):
                 if key == ("task", "corpus"):

@@ -67,3 +67,10 @@ def test_unlike_layers_get_from_one_plan_what_each_would_alone(rule, tiling):
         q = q[:, :, -queries:]
         wanted = plan_and_attend(q, k, v, encoding, pattern, padding=real, hidden=hidden, backend="dense")
         torch.testing.assert_close(attend_layer(q, k, v, encoding, plan, hidden=hidden, tiling=tiling), wanted)
+
+
+@pytest.mark.parametrize("case", ["alibi", "t5"])
+def test_padding_between_tokens_adds_no_distance(case):
+    (q, k, v), real, encoding = torch.randn(3, 1, 4, 12, 8), torch.arange(12) % 4 != 2, build_case(case)
+    alone = lg.attend(q[:, :, real], k[:, :, real], v[:, :, real], encoding)
+    torch.testing.assert_close(lg.attend(q, k, v, encoding, padding=real[None])[:, :, real], alone)

@@ -13,6 +13,7 @@ from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe import verdict
 from lengthgen.probe.results import ProbeResult
+from lengthgen.probe.runner import ProbeRunner
 from lengthgen.store.folders import ProbeFolder
 from lengthgen.store.run_records import DiagnosisRecord
 from lengthgen.tasks import Sequences
@@ -146,3 +147,11 @@ def test_another_probe_is_never_overwritten(llama, texts, tmp_path, blank_figure
     assert "another model" in run_probe(save_model(tmp_path / "qwen", "qwen3"), texts, out, *quick).err
     assert "is no study" in command("run", "certified-copy", "--out", out).err
     assert snapshot(out) == before
+
+
+def test_the_finalists_include_a_method_that_sees_everything(llama, texts, tmp_path, monkeypatch, blank_figures):
+    best_first = ["sinks", "window", "blockwise", "lm-infinite", "yarn", "ntk"]
+    monkeypatch.setattr(ProbeRunner, "_rank", lambda *_: best_first)
+    asked = ["--lengths", 64, "--measure", "loss", "--documents", 1]
+    assert run_probe(llama, texts, tmp_path / "out", *asked).code == 0
+    assert set(ProbeFolder(tmp_path / "out").manifest().shown) == {"stock", "truncate", "sinks", "window", "yarn"}

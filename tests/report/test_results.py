@@ -1,5 +1,7 @@
 """The verdict on each run, on results whose answers are known."""
 
+import math
+
 from tests.support.results import LENGTHS, made_up_method
 
 
@@ -20,3 +22,7 @@ def test_perplexity_passes_within_the_tolerance_if_it_has_learned():
     result = made_up_method([(5, 5.4, 5.6), (5, 4, 4), (19.5, 19.5, 19.5)], "perplexity")
     assert [result.outcome(run) for run in result.runs] == ["breaks", "generalizes", "never learned"]
     assert result.generalizable_length == 20
+
+
+def test_a_diverged_language_model_has_an_infinite_perplexity():
+    assert made_up_method([(5, 5, 5), (7, 7, 7), "diverged"], "perplexity").values(20) == [5, 7, math.inf]

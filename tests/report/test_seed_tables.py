@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from lengthgen.report import seed_tables
 from tests.support.results import made_up_method
 
@@ -28,3 +30,11 @@ def test_variance_and_extremes_on_a_grid():
         ("median", "20.0%"),
         ("worst", "20.0%"),
     ]
+
+
+@pytest.mark.parametrize("part", ["corpus", "windows", "bos"])
+def test_perplexities_on_other_targets_are_not_compared(part):
+    a, b, c = (made_up_method([(4, 4, 4)], "perplexity", name) for name in "abc")
+    record = c.record
+    {"corpus": record.setup.data, "windows": record.settings["exam"], "bos": record.setup.task}[part][part] = False
+    assert [row[0] for row in seed_tables.differences([a, b, c]).rows] == ["b ÷ a"]

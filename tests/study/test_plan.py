@@ -121,3 +121,9 @@ def test_bad_input_is_explained_before_anything_is_written(tmp_path, change, mes
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("change", ["threads=3", "checkpoint_every=1", "accumulate=2", "tensorboard=true"])
+def test_running_again_in_another_way_is_the_same_study(study, change):
+    code, _, err = command("run", study / "study.toml", f"train.{change}", "--out", study / "out")
+    assert (code, "every run is complete" in err) == (0, True)

@@ -6,9 +6,11 @@ import random
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import lengthgen as lg
 from tests.support.commands import EXAMPLES, command, write_study
+from tests.support.pinned import STORED
 
 pytestmark = [pytest.mark.xdist_group("adder"), pytest.mark.usefixtures("blank_figures")]
 
@@ -77,8 +79,6 @@ def test_a_model_without_the_bos_sink_is_rejected(tmp_path):
 
 
 def test_a_margin_near_rounding_is_not_enough(adder, tmp_path):
-    from safetensors.torch import load_file, save_file
-
     run = shutil.copytree(adder, tmp_path / "run")
     weights = load_file(adder / "weights.safetensors")
     weights["head.weight"] *= 1e-4
@@ -130,3 +130,11 @@ eval = { certify = true, examples = 5 }
     causes = sorted(results.failures.values())
     assert "disagrees with its own example" in causes[0]
     assert "has no path for its own example" in causes[1]
+
+
+def test_more_rounding_raises_the_required_margin(tmp_path):
+    run = shutil.copytree(STORED / "format-1/out/runs/parity-seed0", tmp_path / "run")
+    weights = load_file(run / "weights.safetensors")
+    save_file(weights | {"head.weight": weights["head.weight"] * 1e4}, run / "weights.safetensors")
+    certificate = lg.load(run).certify()
+    assert certificate["required_margin"] == 1000 * certificate["rounding"] > 1

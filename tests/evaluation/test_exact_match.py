@@ -1,0 +1,42 @@
+"""Exact match, under models whose mistakes are known."""
+
+import pytest
+
+from lengthgen.evaluation import DecoderPredictor, EvalConfig, ExactMatchEvaluator, exact_match
+from lengthgen.evaluation.predictor import Prediction
+from lengthgen.tasks import Size
+from tests.support.tasks import make_task
+
+
+class WrongAt(DecoderPredictor):
+    """Predicts every token right but one, which is counted from the end."""
+
+    def __init__(self, place):
+        self.place = place
+
+    def predict(self, sequences, rng):
+        guess = sequences.tokens[:, 1:].copy()
+        guess[:, self.place] = (guess[:, self.place] + 1) % 3
+        return Prediction(None, guess)
+
+
+@pytest.mark.parametrize("place", range(-8, 0))
+def test_each_token_of_the_response_counts_and_so_does_eos(place):
+    """Three bits give a response of three tokens and EOS. What comes before is the prompt."""
+    evaluator = ExactMatchEvaluator(make_task("parity"), EvalConfig(examples=5))
+    cell = evaluator.score(WrongAt(place), Size(3))
+    assert cell.metrics == dict.fromkeys(["exact_match", "exact_match_hard"], place < -4)
+    assert {mistake.place for mistake in cell.mistakes} == ({5 + place} if place >= -4 else set())
+
+
+@pytest.mark.parametrize(("flipped", "share"), [(0, 1), (2, 0)])
+def test_a_final_answer_can_be_right_after_a_wrong_scratchpad(flipped, share, monkeypatch):
+    def decode(model, example):
+        response = example.tokens[example.target]
+        response[flipped] = 3 - response[flipped]  # the bits are tokens 1 and 2
+        return response
+
+    monkeypatch.setattr(exact_match, "decode", decode)
+    evaluator = ExactMatchEvaluator(make_task("parity"), EvalConfig(examples=5, final_answer=True))
+    metrics = evaluator.score(WrongAt(flipped - 4), Size(3)).metrics
+    assert (metrics["exact_match"], metrics["answer_match"]) == (0, share)

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 import lengthgen as lg
+from lengthgen import workflow
+from lengthgen.report.results import read_study_result
 from tests.support.commands import command, write_study
 from tests.support.studies import ADDITION, TEXT, csv_rows, write_books
 
@@ -63,3 +65,16 @@ def test_very_long_tests_use_fewer_examples_and_say_so(tmp_path, blank_figures):
         write_study(tmp_path, ADDITION), ["seeds=1", "eval.token_budget=60"], out=tmp_path / "out", methods=["rope"]
     )
     assert {(row["length"], row["examples"]) for row in results.rows} == {(3, 4), (6, 2)}
+
+
+def test_the_folder_stays_locked_until_the_report_is_written(study, monkeypatch):
+    seen = []
+
+    def publish(folder):
+        monkeypatch.undo()
+        seen.append(command("run", study / "study.toml", "--out", folder.path).err)
+        return read_study_result(folder)
+
+    monkeypatch.setattr(workflow, "publish_study", publish)
+    lg.run(study / "study.toml", out=study / "out")
+    assert "another lengthgen command is working" in seen[-1]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lengthgen.errors import InputError
-from lengthgen.execution.launcher import Launcher
+from lengthgen.execution.launcher import Launcher, Outcomes
 from lengthgen.execution.listener import StudyListener
 from lengthgen.execution.local import LocalLauncher
 from lengthgen.execution.slurm import SlurmLauncher
@@ -100,7 +100,13 @@ def run_study(
         for notice in plan.notices():
             listener.notice(notice)
         outcomes = launcher.launch(plan, listener)
-    outcomes = launcher.follow(plan, outcomes, listener)
+        if all(status.state != "queued" for status in outcomes.values()):
+            return _conclude(folder, outcomes)
+    return _conclude(folder, launcher.follow(plan, outcomes, listener))
+
+
+def _conclude(folder: StudyFolder, outcomes: Outcomes) -> StudyOutcome:
+    """Sort the runs' outcomes, and write the report if none is still queued."""
     queued = [name for name, status in outcomes.items() if status.state == "queued"]
     failures = {
         name: status.detail or status.state

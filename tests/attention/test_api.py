@@ -25,3 +25,9 @@ import lengthgen as lg
 def test_wrong_arguments_are_explained(change, message):
     with pytest.raises(lg.InputError, match=message):
         lg.attend(**dict.fromkeys("qkv", torch.zeros(1, 2, 5, 4)) | change)
+
+
+@pytest.mark.parametrize("size", [(0, 2, 3, 4), (1, 2, 0, 4)])
+def test_no_tokens_give_an_empty_output(size):
+    q = torch.zeros(size)
+    assert lg.attend(q, q, q, ids=torch.tensor([]), cache=lg.Cache()).shape == size

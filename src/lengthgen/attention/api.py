@@ -67,7 +67,9 @@ def plan_and_attend(
         q, k, v = _cast_for_autocast(q, k, v)
     _check_tensors(q, k, v, encoding)
     pattern, size, last = pattern or _CAUSAL, (k.shape[0], k.shape[2]), None
-    if cache is not None and all(size):
+    if not all(size):
+        ids = padding = None  # nothing is computed, so they are not checked
+    elif cache is not None:
         cache.require(
             layout=(*k.shape[:2], k.shape[3], k.dtype),
             pattern=(type(pattern), pattern.config),

@@ -25,7 +25,7 @@ class Encoding(nn.Module):
     """Tells a model the positions of its tokens. Override the hooks that you need; each does nothing by default.
 
     Hooks keep no state, and their result for a token or pair must not depend on which other tokens
-    share its tile. `lengthgen check` tests both.
+    share its tile. `lengthgen check` tests both. Layers share their tiles, so hooks never change one in place.
     """
 
     class Config(Spec):

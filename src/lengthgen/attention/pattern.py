@@ -81,7 +81,7 @@ class Pattern:
 
 
 class CausalPattern(Pattern):
-    """Every earlier token, and the token itself."""
+    """Shows a query every earlier token, and itself."""
 
     full = True
 

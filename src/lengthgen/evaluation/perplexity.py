@@ -108,7 +108,7 @@ class PerplexityEvaluator(Evaluator):
     def _losses(
         self, model: Predictor, starts: np.ndarray, spans: np.ndarray, last: int
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each batch's losses, and where they count: on the `last` targets."""
+        """Yield the losses of each batch of windows, with the mask of their `last` targets, which alone count."""
         rng = Stream.TEST_IDS.generator(self.config.seed, int(spans[0]))
         step = min(max(BATCH_TOKENS // int(spans[0]), 1), 50)
         for first in range(0, len(starts), step):

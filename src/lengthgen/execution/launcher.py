@@ -12,7 +12,7 @@ Outcomes = dict[str, RunStatus]
 
 
 class Launcher:
-    """Carries out a plan's runs somewhere. The workflow calls `check`, `launch` and `follow`, in that order."""
+    """Carries out a plan's runs somewhere. The workflow calls `check`, then `launch`, then `follow` if need be."""
 
     hardware: Hardware
     """What each run will be given. The plan is made for it."""
@@ -29,5 +29,5 @@ class Launcher:
         raise NotImplementedError
 
     def follow(self, plan: StudyPlan, outcomes: Outcomes, listener: StudyListener) -> Outcomes:
-        """Wait for queued runs, if the user asked for that. The folder is no longer locked."""
+        """Wait for the runs that `launch` left queued, if the user asked for that. The folder is no longer locked."""
         return outcomes

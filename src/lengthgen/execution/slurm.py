@@ -51,10 +51,12 @@ class SlurmLauncher(Launcher):
             jobs += _submit_array(idle[start : start + _ARRAY_SIZE], folder, self.config)
         if self._requests:
             listener.submitted(len(self._requests), jobs, folder.path)
+        else:
+            listener.begin({}, 0)
         return {request.run: RunStatus("queued") for request in self._requests}
 
     def follow(self, plan: StudyPlan, outcomes: Outcomes, listener: StudyListener) -> Outcomes:
-        return outcomes if outcomes and not self.wait else _wait(self._requests, plan.folder, listener)
+        return _wait(self._requests, plan.folder, listener) if self.wait else outcomes
 
 
 def _submit_array(requests: list[RunRequest], folder: StudyFolder, config: SlurmConfig) -> list[str]:

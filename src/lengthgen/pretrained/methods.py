@@ -152,7 +152,7 @@ class YarnExtension(LinearExtension):
 
 
 class WindowExtension(ExtensionMethod):
-    """Each layer sees only the last tokens."""
+    """Limits each layer to the last tokens."""
 
     class Config(Spec):
         size: Count | None = None
@@ -172,7 +172,7 @@ class WindowExtension(ExtensionMethod):
 
 
 class BlockwiseExtension(ExtensionMethod):
-    """Each layer sees the query's block and the one before it."""
+    """Limits each layer to the query's block and the one before it."""
 
     class Config(Spec):
         block: Count | None = None

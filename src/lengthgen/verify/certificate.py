@@ -88,7 +88,7 @@ def certify(decoder: Decoder, scheme: IdScheme, task: DataSource) -> Certificate
 
 @torch.inference_mode()
 def _logits(model: DecoderPredictor, examples: list[Sequences]) -> Iterator[Tensor]:
-    """Each example's (response tokens, vocabulary), teacher-forced."""
+    """Yield each example's teacher-forced logits, as (response tokens, vocabulary)."""
     decoder = model.decoder
     for start in range(0, len(examples), _ROWS):
         batch = model.batch(Sequences.stack(examples[start : start + _ROWS]), np.random.default_rng(0))

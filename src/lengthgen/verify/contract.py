@@ -163,7 +163,7 @@ def check_state(harness: ContractHarness) -> None:
 
 
 def check_precision(harness: ContractHarness) -> None:
-    """In 16 bits and under autocast, only rounding is lost. IDs start past 1,024, where 16 bits merge them."""
+    """Only rounding is lost in 16 bits and under autocast, even at IDs past 1,024, which 16 bits merge."""
     ids = harness.ids + 2001
     try:
         wanted = harness.run(harness.x, ids)

@@ -11,9 +11,6 @@ def test_a_backend_that_cannot_serve_says_why():
     q = torch.zeros(()).expand(1, 2, 20_000, 4)
     with pytest.raises(lg.InputError, match=r'"dense" backend cannot serve this call: .* 800,000,000 scores'):
         plan_and_attend(q, q, q, backend="dense")
-    q, xpos = q[:, :, :50], lg.encoding("xpos", heads=2, head_dim=4, scale_base=1)
-    with pytest.raises(lg.InputError, match="span more than 23 IDs"):
-        plan_and_attend(q, q, q, xpos, backend="dense")
 
 
 def test_auto_takes_the_first_backend_that_serves(monkeypatch):

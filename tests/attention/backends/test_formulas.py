@@ -93,3 +93,12 @@ def test_the_default_tiling_on_a_longer_input(case, rule):
     exact = (x[0].double() for x in (q, k, v))
     wanted = formulas.attention(formulas.CASES[case], encoding.double(), rule, *exact, ids=torch.arange(600))
     torch.testing.assert_close(found.double(), wanted, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("way", WAYS, ids=str)
+def test_an_encoding_that_takes_only_short_tiles(way):
+    """At this scale, xPos takes queries that span 23 IDs at most."""
+    options, rule = {"kind": "xpos", "scale_base": 1}, CHECKED_PATTERNS["window with sinks"]
+    (q, k, v), xpos = torch.randn(3, 1, 4, 90, 8, dtype=torch.float64), lg.encoding(options, heads=4, head_dim=8)
+    wanted = formulas.attention(options, xpos, rule, q[0], k[0], v[0], ids=torch.arange(90))
+    torch.testing.assert_close(plan_and_attend(q[:, :, 5:], k, v, xpos, lg.pattern(rule), **way)[0], wanted[:, 5:])

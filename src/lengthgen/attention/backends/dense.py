@@ -1,11 +1,13 @@
 """The definition of attention: every score written out at once. The other backends are tested against it."""
 
 import math
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from lengthgen.attention.hooks import Hooks, bias_at, with_notes
-from lengthgen.attention.pattern import softmax_mask
+from lengthgen.attention.pattern import Pattern, softmax_mask
 from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.precision import like, widen
 from lengthgen.attention.tile import Tile
@@ -19,22 +21,31 @@ class DenseBackend:
     def refusal(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> str | None:
         if (scores := q.shape[:3].numel() * k.shape[2]) > MOST_SCORES:
             return f"it would hold {scores:,} scores at once, and its limit is {MOST_SCORES:,}"
-        span, ids = hooks.id_span(q.dtype), plan.queries.ids
-        if span is not None and (ids - ids[:, :1]).abs().max() > span:
-            return f"it has one tile, and the encoding takes no tile whose queries span more than {span:,} IDs"
         return None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> Tensor:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        whole = with_notes(
-            plan.whole, {part: note[:, plan.offset :] for part, note in hooks.notes.items()}, hooks.notes
-        )
-        scores, visible = _scores(q, k, hooks, whole), softmax_mask(plan.pattern, whole)
-        for region in plan.pattern.regions(whole):
-            scores = _scores(q, k, hooks, region.tile).where(region.covers[:, None], scores)
-        if hooks.observer is not None:
-            hooks.observer(scores, visible, whole)
-        return (scores.masked_fill(~visible, -math.inf).softmax(-1) @ widen(v)).to(v.dtype)
+        query_notes = {part: note[:, plan.offset :] for part, note in hooks.notes.items()}
+        whole = with_notes(plan.whole, query_notes, hooks.notes)
+        span, ids = hooks.id_span(q.dtype), plan.queries.ids
+        if span is None or (ids - ids[:, :1]).abs().max() <= span:
+            return _attend(q, k, v, hooks, plan.pattern, whole)
+        outputs = []  # the encoding cannot take all queries in one tile, so each gets its own
+        for row in range(q.shape[2]):
+            own, past = slice(row, row + 1), slice(plan.offset + row + 1)
+            tile = replace(whole, queries=whole.queries[own], keys=whole.keys[past])
+            outputs.append(_attend(q[:, :, own], k[:, :, past], v[:, :, past], hooks, plan.pattern, tile))
+        return torch.cat(outputs, 2)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, pattern: Pattern, tile: Tile) -> Tensor:
+    """Average the values by the softmax of the visible scores."""
+    scores, visible = _scores(q, k, hooks, tile), softmax_mask(pattern, tile)
+    for region in pattern.regions(tile):
+        scores = _scores(q, k, hooks, region.tile).where(region.covers[:, None], scores)
+    if hooks.observer is not None:
+        hooks.observer(scores, visible, tile)
+    return (scores.masked_fill(~visible, -math.inf).softmax(-1) @ widen(v)).to(v.dtype)
 
 
 def _scores(q: Tensor, k: Tensor, hooks: Hooks, tile: Tile) -> Tensor:

@@ -42,7 +42,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, pattern: Pattern, til
     """Average the values by the softmax of the visible scores."""
     scores, visible = _scores(q, k, hooks, tile), softmax_mask(pattern, tile)
     for region in pattern.regions(tile):
-        scores = _scores(q, k, hooks, region.tile).where(region.covers[:, None], scores)
+        # Keys outside the region borrow a query's ID, so that their unused scores cannot overflow a hook.
+        queries, keys = region.tile.queries, region.tile.keys
+        keys = replace(keys, ids=keys.ids.where(region.covers.any(1)[..., None], queries.ids[:, :1]))
+        scores = _scores(q, k, hooks, replace(region.tile, keys=keys)).where(region.covers[:, None], scores)
     if hooks.observer is not None:
         hooks.observer(scores, visible, tile)
     return (scores.masked_fill(~visible, -math.inf).softmax(-1) @ widen(v)).to(v.dtype)

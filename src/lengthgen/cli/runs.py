@@ -228,11 +228,10 @@ def _measuring(
 
     folder = RunFolder.open(run)
     names = list(folder.config().methods) if method is None and every_method else [method]
-    measurers = []
+    device, measurers = find_devices(device)[0], []
     for name in names:
         stored = StoredMethod(folder, name, trust_code)
-        evaluator = stored.evaluator(find_devices(device)[0], **changes)
-        measurers.append(RunMeasurer(stored, evaluator, find_devices(device)[0], say))
+        measurers.append(RunMeasurer(stored, stored.evaluator(device, **changes), device, say))
     with folder.locked():
         yield measurers
     _refresh(folder, [measurer.scores.settings == measurer.stored.record.settings for measurer in measurers])

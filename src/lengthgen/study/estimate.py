@@ -78,8 +78,9 @@ def _time_scoring(method: Method, task: DataSource, device: str) -> float:
         model = DecoderPredictor(method.build(task).to(device).eval(), method.training.ids.build())
     total = 0.0
     known: list[tuple[int, float]] = []
-    for size in method.evaluator(task).sizes():
-        tokens, examples = task.footprint(size).tokens, method.evaluator(task).examples_at(size)
+    full = method.evaluator(task)
+    for size in full.sizes():
+        tokens, examples = task.footprint(size).tokens, full.examples_at(size)
         if tokens <= _TIMED_TOKENS or not known:
             count = min(max(_TIMED_TOKENS // 2 // tokens, 1), examples)
             evaluator, started = method.evaluator(task, examples=count), time.perf_counter()

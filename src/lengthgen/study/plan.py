@@ -242,15 +242,15 @@ class StudyPlan:
 
     def _difference(self, unsized: _UnsizedMethod, record: MethodRecord) -> str | None:
         """How a stored method's training differs from this one's, if it does."""
-        trained = record.setup
-        for name in {*trained.code, *unsized.training.sources()}:
-            source = unsized.training.sources().get(name)
+        trained, sources = record.setup, unsized.training.sources()
+        for name in {*trained.code, *sources}:
+            source = sources.get(name)
             if source is None or name not in trained.code:
                 return f"{name}" if source is None else f"no {name}"
             if trained.code[name] != digest_of(source):
                 return f"an earlier version of {name}"
         # Read again, so that options added by a later release take their defaults on both sides.
-        before = dict(leaves(TrainingSpec.restore(trained, self.study.origin, unsized.training.sources()).identity()))
+        before = dict(leaves(TrainingSpec.restore(trained, self.study.origin, sources).identity()))
         settled, bounds = unsized.training, _sized_for(record)
         if len(bounds.places) == len(unsized.train.places):  # with other levels of IDs, the task differs anyway
             with suppress(InputError):

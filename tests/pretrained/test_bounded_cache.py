@@ -30,6 +30,16 @@ def test_twenty_windows_take_the_memory_of_one(method):
     assert (len(sizes), max(sizes), cache.get_seq_length()) == (20 * SIZE, SIZE, 20 * SIZE + 4)
 
 
+@pytest.mark.parametrize(("family", "window"), [("mistral", 4096), ("mistral", 20), ("gemma2", 20), ("mistral", 6)])
+@pytest.mark.filterwarnings("ignore:.*changes nothing")
+def test_the_smaller_of_two_windows_bounds_the_cache(family, window):
+    model = tiny(family, sliding_window=window)
+    with lg.extend(model, "sinks", length=200, **WINDOWS["sinks"]):
+        output = model.generate(tokens(5), max_new_tokens=30, cache=(cache := DynamicCache(config=model.config)))
+        assert output[:, 5:].equal(model(output, use_cache=False).logits[:, 4:-1].argmax(-1))
+    assert held(cache) == min(SIZE, window)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "mistral-sliding"])
 def test_prompt_lookup_can_take_tokens_back(family):
     model, x = tiny(family), tokens(6).repeat(1, 4) % 3

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ import lengthgen as lg
 from lengthgen.pretrained import export
 from tests.support.commands import command, snapshot
 from tests.support.families import LENGTH
-from tests.support.probes import save_model
-from tests.support.tiny_models import LONGROPE, TRAINED, tiny, tokens
+from tests.support.probes import random_document, run_probe, save_model
+from tests.support.tiny_models import CHAT, LONGROPE, TRAINED, tiny, tokens
 
 LLAMA3 = {"rope_type": "llama3", "factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 OWN_YARN = {"rope_type": "yarn", "factor": 2.0, "attention_factor": 1.3, "beta_fast": 4.0, "rope_theta": 500.0}
@@ -61,6 +62,13 @@ def test_saving_warns_otherwise_and_says_how_to_go_on(tmp_path, family, method):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     eval(str(caught[0].message).partition(", call ")[2].rstrip("."), {"lg": lg, "model": model})
     torch.testing.assert_close(model(X).logits, wanted)
+
+
+@pytest.mark.parametrize("rope", [LONGROPE, {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}])
+def test_no_config_holds_a_window_under_a_rope_that_follows_the_length(tmp_path, rope):
+    model = tiny("phi3" if rope is LONGROPE else "mistral", rope_parameters=rope, max_position_embeddings=2 * TRAINED)
+    with lg.extend(model, "window", length=LENGTH, train_length=TRAINED), pytest.warns(UserWarning, match="not saved"):
+        model.save_pretrained(tmp_path)
 
 
 def test_saving_an_adapter_warns(tmp_path):
@@ -126,6 +134,41 @@ def test_a_folder_with_other_logits_is_not_written(tmp_path, monkeypatch, dtype)
     monkeypatch.setattr(export, "config_changes", lambda *_: {})
     code, _, err = run_export(tmp_path / "model", "ntk", tmp_path / "out")
     assert (code, "Nothing was written" in err, list(tmp_path.iterdir())) == (1, True, [tmp_path / "model"])
+
+
+def test_a_window_past_the_checks_reach_is_checked_too(tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model", "qwen3")
+    assert run_export(model, "window", tmp_path / "right", "size=5000").code == 0
+    assert json.loads((tmp_path / "right/config.json").read_text())["sliding_window"] == 5000
+    monkeypatch.setattr(export, "config_changes", lambda *_: {})
+    assert run_export(model, "window", tmp_path / "wrong", "size=5000").code == 1
+
+
+def test_a_multimodal_model_keeps_its_processor_and_its_template(tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model", "gemma3")
+    (model / "processor_config.json").write_text(processor := '{"image_seq_length": 4}')
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": CHAT}))
+    (out := tmp_path / "out").mkdir()
+    monkeypatch.chdir(out)
+    assert run_export(model, "yarn", ".").code == 0
+    assert Path("processor_config.json").read_text() == processor
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == CHAT
+
+
+def test_a_method_that_changes_nothing_says_so(llama, tmp_path):
+    assert (
+        "changes nothing" in command("export", llama, "yarn", "--length", 16, "--out", tmp_path, "--device", "cpu").out
+    )
+
+
+@pytest.mark.usefixtures("blank_figures")
+def test_a_probe_tells_an_export_from_its_original(tmp_path):
+    model, asked = save_model(tmp_path / "model", "mistral"), ["--lengths", 64, "--quick", "--measure", "loss"]
+    (text := tmp_path / "text.txt").write_text(random_document(0))
+    assert run_probe(model, text, tmp_path / "probe", *asked, "--methods", "stock").code == 0
+    command("export", model, "window", "size=8", "--length", 32, "--out", tmp_path / "out", "--device", "cpu")
+    code, _, err = run_probe(tmp_path / "out", text, tmp_path / "probe", *asked, "--methods", "stock")
+    assert (code, "a model with another sliding_window" in err) == (2, True), err
 
 
 def test_export_overwrites_nothing(llama):

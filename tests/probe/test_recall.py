@@ -5,10 +5,12 @@ import json
 
 import pytest
 
+from lengthgen.probe.chat import frame_of
+from lengthgen.probe.questions import read_questions
 from lengthgen.probe.quiz import OWN, Question
 from tests.support.probes import probe_rows, probe_values, random_document, run_probe, save_model
 from tests.support.readers import TOKENIZER, read_by_rule
-from tests.support.tiny_models import CHAT
+from tests.support.tiny_models import CHAT, byte_tokenizer
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -91,6 +93,7 @@ def test_the_users_questions_are_placed_at_each_depth_and_length(folder, tmp_pat
     file = write_questions(tmp_path / "questions.jsonl", QUESTIONS)
     (code, out, err), _ = probe(folder, tmp_path / "out", monkeypatch, "--questions", file)
     assert (code, "the document of line 6 does not fit in 4,096 tokens" in err) == (0, True), err
+    assert "the document of line 3 passes the trained length" in err
     assert "tokens on your questions, by 3 questions" in out.splitlines()[0].partition("built-in")[0]
     assert "Of your 5 questions, it gets 1 wrong from the document alone, and 1 right without the document" in out
     with (tmp_path / "out/answers.csv").open() as sheet:
@@ -102,6 +105,38 @@ def test_the_users_questions_are_placed_at_each_depth_and_length(folder, tmp_pat
     assert found == {
         (n, d): str(float((n, d) not in lost)) for n in ("1024", "2048", "4096") for d in ("0", "50", "100")
     }
+
+
+def test_other_text_does_not_give_an_answer_away(folder, tmp_path, monkeypatch):
+    row = ("R20 lives in Leeds.", "Who lives in Leeds?", "R20")
+    (tmp_path / "text.txt").write_text(f"{random_document(0, 3600)}. {row[0]} {random_document(1, 700)}")
+    read_by_rule(monkeypatch, lambda _: 1024)
+    asked = ["--lengths", "1k,4k", "--methods", "stock", "--quick", "--documents", 1, "--measure", "loss"]
+    file = write_questions(tmp_path / "q", [row])
+    run_probe(folder / "base", tmp_path / "text.txt", tmp_path / "out", *asked, "--questions", file)
+    assert [probe_values(tmp_path / "out", OWN)["stock", length] for length in (1024, 4096)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "references"),
+    [
+        ('{"document": "d", "question": "q", "answer": "12 High St\\nLeeds"}', ("12 High St Leeds",)),
+        (",document,question,answer\n0,d,q,\"['May 2031', '2031']\"", ("May 2031", "2031")),
+        ("document,question,answer\nd,q,['May 2031' '2031']", ("May 2031", "2031")),
+        ("document,question,answer\nd,q,May 2031.", ("May 2031",)),
+        ("document,question,answer\nd,q,[12]", ("[12]",)),
+        ("document,question,answer\nd,q,B", ("B",)),
+    ],
+)
+def test_the_right_answers_in_a_cell(tmp_path, text, references):
+    (tmp_path / "file").write_text(text)
+    assert read_questions(tmp_path / "file", notices := [])[0].questions[0].references == references
+    assert ("one letter" in "".join(notices)) == (references == ("B",))
+
+
+def test_a_template_prints_the_same_date_on_any_day():
+    tokenizer = byte_tokenizer(template="{{ strftime_now('%d %b %Y') }}" + CHAT)
+    assert tokenizer.decode(frame_of(tokenizer, True).head).startswith("01 Jan 2025")
 
 
 def test_a_spreadsheet_of_questions_gives_the_same(folder, tmp_path, monkeypatch):
@@ -127,6 +162,7 @@ def test_a_spreadsheet_of_questions_gives_the_same(folder, tmp_path, monkeypatch
         ([("a", " ", "c")], 'line 1, has no "question"'),
         ([("a", "b", [])], 'line 1, has no "answer"'),
         ([("a", "b", "c"), ("a", "b", "d")], "line 1 and line 2 give one question two answers"),
+        ([("q", "b", "c")], '"document" names the file q'),
         ([("a", "b", "c")] * 1001, "limit of 1,000 questions"),
         (QUESTIONS[-1:], "does not fit in 4,096 tokens"),
     ],
@@ -152,6 +188,12 @@ def test_bad_questions(folder, tmp_path, monkeypatch, rows, words):
         (OWN, ["café"], "a cafe\u0301!", 1, True),
         (OWN, ["$5"], "US$5!", 1, True),
         (OWN, ["5"], "It is 2.5 or 5,000.", 0, False),
+        (OWN, ["2030"], " 203", 0, False),
+        (OWN, ["0"], "", 0, False),
+        (OWN, ["5"], "-5 or \u22125 it is", 0, False),
+        (OWN, ["1,000"], "1000 in all", 1, True),
+        (OWN, ["No"], "Yes, and there is no fee.", 0, False),
+        (OWN, ["No"], "The answer is no, not yes.", 1, True),
     ],
 )
 def test_how_an_answer_is_scored(task, references, output, score, is_answered):

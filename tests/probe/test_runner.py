@@ -183,4 +183,4 @@ def test_todays_models_are_probed_and_the_printed_code_runs(
     exec(snippet, names)
     assert names["output"].shape == (1, 114)
     exports = [shlex.split(line)[2:] for line in snippet.splitlines() if line.startswith("# lengthgen")]
-    assert [command(*words, "--device", "cpu").code for words in exports] == [0] * (method in ("yarn", "dynamic"))
+    assert [command(*words, "--device", "cpu").code for words in exports] == [0] * (method == "yarn")

@@ -7,6 +7,7 @@ import pytest
 from lengthgen.probe import verdict
 from lengthgen.probe.results import ProbeResult
 from lengthgen.store.folders import ProbeFolder
+from lengthgen.store.probe_records import ExtensionRecord
 from tests.support.pinned import STORED
 
 LENGTHS, QUESTIONS = (16, 32, 64, 128), 40
@@ -14,7 +15,7 @@ BREAKS, HOLDS = [3.5, 3.0, 3.0, 7.0], [3.5, 3.0, 3.0, 3.0]
 FORGETS, RECALLS = [1, 1, 1, 0], [1, 1, 1, 1]
 
 
-def probe_of(losses, recall=None):
+def probe_of(losses, recall=None, own=0):
     """Four passages a cell, whose differences are steady to within 0.001, and the share of questions that is right."""
     results = [
         {"measure": "loss", "method": name, "length": length, "loss": loss + passage + (-1) ** passage * length / 2**18}
@@ -27,8 +28,9 @@ def probe_of(losses, recall=None):
         {"measure": "short" if length == 16 else "recall", "method": name, "length": length}
         | {
             "answers": [
-                {"task": "keys", "label": str(n), "score": float(n < share * QUESTIONS), "output": ""}
-                for n in range(QUESTIONS)
+                {"task": task, "label": f"{task}{n}", "score": float(n < share * count), "output": ""}
+                for task, count in (("keys", QUESTIONS), ("questions", own))
+                for n in range(count)
             ]
         }
         | {"step_seconds": 1, "cache_bytes": 1}
@@ -64,7 +66,7 @@ def test_the_verdict_follows_from_the_losses():
         (
             (HOLDS, [1, 1, 1, 0.8]),
             (HOLDS, [1, 1, 1, 0.8]),
-            "No extension needed up to 128 tokens, the longest tested. Its",
+            "No extension is clearly needed. The stock model recalls 80",
         ),
         ((HOLDS, FORGETS), (HOLDS, FORGETS), "No extension helps"),
         ((HOLDS, FORGETS), (HOLDS, RECALLS), "yarn."),
@@ -91,6 +93,30 @@ def test_the_choice_weighs_loss_recall_and_harm(stock, yarn, start):
     probe = probe_of(*({name: both[part] for name, both in methods.items()} for part in (0, 1)))
     assert dict(verdict.sentences(probe))["Best method"].startswith(start)
     assert (verdict.usage(probe) == "") == start.startswith("No")
+
+
+def test_a_few_questions_of_the_users_do_not_hide_a_clear_lead():
+    losses, recall = dict.fromkeys(("stock", "truncate", "yarn"), HOLDS), {"stock": FORGETS, "truncate": FORGETS}
+    assert dict(verdict.sentences(probe_of(losses, recall | {"yarn": RECALLS}, own=4)))["Best method"][:5] == "yarn."
+    said = dict(verdict.sentences(probe_of(losses, recall | {"yarn": FORGETS}, own=4)))["Best method"]
+    assert "recalls 0% at 128 tokens, against 100% on short contexts, but it takes more questions" in said
+
+
+@pytest.mark.parametrize("stock", [BREAKS, HOLDS])
+def test_a_method_that_recalls_more_and_is_not_chosen_is_named(stock):
+    losses = {"stock": stock, "truncate": HOLDS, "yarn": [3.5, 3.0, 3.0, 3.3]}
+    said = verdict_on(losses, {"stock": FORGETS, "truncate": FORGETS, "yarn": RECALLS})["Best method"]
+    assert said.endswith("yarn recalls 100% at 128 tokens, against 0%, but costs 0.30 nats more.")
+
+
+def test_a_method_that_was_judged_at_each_inputs_length_is_used_so():
+    probe = probe_of({"stock": BREAKS, "truncate": HOLDS, "dynamic": [3.5, 3.0, 3.0, 2.0]})
+    probe.record.methods["dynamic"] = ExtensionRecord({"factor": 1.0}, True, True, None)
+    code = verdict.usage(probe)
+    assert ('"dynamic", length=inputs["input_ids"].shape[1] + 64, factor=1.0' in code, "export" in code) == (
+        True,
+        False,
+    )
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ def read_by_rule(monkeypatch, reach, fails=lambda ending: False):
             seen, ending = TOKENIZER.decode(context[-reach(method) :]), TOKENIZER.decode(request.ending)
             prompts.append(context + request.ending + [0] * request.budget)
             output = TOKENIZER.encode("?" if fails(ending) else f" {answer(seen, ending)}.")
-            outputs.append(output[: request.budget])
+            ends = (end for end in range(1, request.budget) if request.is_done(output[:end]))
+            outputs.append(output[: next(ends, request.budget)])
         return Replies(outputs, [0.5], 2_000_000)
 
     monkeypatch.setattr(ContextReader, "ask", ask)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from lengthgen.pretrained.model_info import GLOBAL, UnsupportedError
 from lengthgen.pretrained.override import AttentionOverride, needed_slots
@@ -21,20 +21,25 @@ def bound(given: dict[str, Any], override: AttentionOverride, config: Any) -> No
     if cache is None or not override.pattern.uses("earliest") or not (mask is None or getattr(mask, "ndim", 0) == 2):
         return
     spared = [kind != GLOBAL for kind in config.layer_types] if override.spares_local_layers else None
-    places = [
-        place
-        for place, layer in enumerate(cache.layers)
-        if type(layer) in (DynamicLayer, _BoundedLayer) and layer.get_seq_length() and not (spared and spared[place])
-    ]
+    places = [place for place, layer in enumerate(cache.layers) if _can_bound(layer) and not (spared and spared[place])]
     if not places:
         return
     past = cache.layers[places[0]].get_seq_length()
     real = torch.ones(1, past, dtype=torch.bool) if mask is None else mask[:, :past].bool().cpu()
     needed = needed_slots(override.pattern, (real.cumsum(1) - 1).where(real, -1))
     for place in places:
-        if type(cache.layers[place]) is DynamicLayer:
+        # A layer with a window of its own stays as it is until ours proves to be the smaller.
+        if not isinstance(cache.layers[place], _BoundedLayer) and len(needed) < past:
             cache.layers[place] = _BoundedLayer(cache.layers[place])
-        cache.layers[place].keep(needed)
+        if isinstance(layer := cache.layers[place], _BoundedLayer):
+            layer.keep(needed)
+
+
+def _can_bound(layer: Any) -> bool:
+    """Whether a layer has keys, and no window of its own has dropped any."""
+    if type(layer) is DynamicSlidingWindowLayer:
+        return 0 < layer.get_seq_length() < layer.sliding_window
+    return type(layer) in (DynamicLayer, _BoundedLayer) and layer.get_seq_length() > 0
 
 
 class _BoundedLayer(DynamicLayer):

@@ -10,6 +10,7 @@ from lengthgen.pretrained.model_info import UnsupportedError, global_rope
 from lengthgen.pretrained.patching import shadow
 from lengthgen.pretrained.rotary import RotaryModule, rope_changes
 from lengthgen.pretrained.self_check import SelfCheck
+from lengthgen.spec import MAX_LENGTH
 
 _ALWAYS_SLIDING, _MAYBE_SLIDING = ("mistral", "mixtral", "phi3"), ("qwen2", "qwen3")
 """The families whose code is known to give every layer the config's `sliding_window`, the latter if asked to."""
@@ -28,12 +29,15 @@ def config_changes(method: ExtensionMethod, check: SelfCheck) -> dict[str, Any]:
         return {}
     config, method, rotary = check.model.config.get_text_config(), method.held(), check.rotary
     if method.scaling() is None:
+        if rotary.parameters["rope_type"] == "dynamic" or rotary.stage(method.trained) != rotary.stage(MAX_LENGTH):
+            raise UnsupportedError("this model's RoPE would go on changing with the length, which a window must stop")
         changes = _window(method.config.size, config)
     else:
         changes = {} if method.leaves_alone(method.length) else _rope(method, rotary, config)
     # These two scalings take their strength from the length, which must then stay.
-    if "rope_parameters" in changes or rotary.parameters["rope_type"] not in ("dynamic", "longrope"):
-        changes["max_position_embeddings"] = max(method.length, config.max_position_embeddings)
+    may_grow = "rope_parameters" in changes or rotary.parameters["rope_type"] not in ("dynamic", "longrope")
+    if may_grow and method.length > config.max_position_embeddings:
+        changes["max_position_embeddings"] = method.length
     return changes
 
 

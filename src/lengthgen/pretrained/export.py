@@ -1,5 +1,6 @@
 """Saves a model with an extension in its config, and checks that plain transformers gives the same logits."""
 
+import shutil
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,8 +12,8 @@ from torch import Tensor
 from lengthgen.errors import InputError, require_extra
 from lengthgen.pretrained.configs import config_changes, require_config_form, save_extended
 from lengthgen.pretrained.extension import apply, call_options, choose_method
-from lengthgen.pretrained.loading import load_config, load_pretrained
-from lengthgen.pretrained.methods import ExtensionMethod
+from lengthgen.pretrained.loading import load_config, load_pretrained, processor_files
+from lengthgen.pretrained.methods import ExtensionMethod, WindowExtension
 from lengthgen.pretrained.model_info import UnsupportedError, causal_model
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.pretrained.snippets import generation_code
@@ -45,7 +46,7 @@ def export(
     require_extra("transformers", "hf", "a pretrained model")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists, and is not an empty folder. Choose another --out.")
-    config = load_config(name, trust_code)
+    config, out = load_config(name, trust_code), out.resolve()
     kind, method = choose_method(config, table, length, train_length)
     try:
         require_config_form(method)  # before the weights are fetched
@@ -56,24 +57,42 @@ def export(
             f'"{kind}" cannot be exported: {error}. Where it applies, run it from Python instead:\n\n'
             + generation_code(kind, call_options(method, config))
         ) from error
-    inputs, tolerance = _inputs(check, method), check.tolerance
+    tried = _within_reach(method)
+    inputs, tolerance = _inputs(check, tried), check.tolerance
     stock = _logits(model, inputs)
     with ExitStack() as undo:
-        apply(method, check, undo)
+        apply(tried, check, undo)
         wanted = _logits(model, inputs)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
         save_extended(model, model.save_pretrained, changes, folder := Path(scratch) / "model")
         tokenizer.model_max_length = max(tokenizer.model_max_length, method.length)
         tokenizer.save_pretrained(folder)
+        for file, path in processor_files(name).items() if config.get_text_config() is not config else ():
+            shutil.copyfile(path, folder / file)
         del model, check
-        found = _logits(load_pretrained(str(folder), device, "auto", trust_code)[0], inputs)
+        saved = load_pretrained(str(folder), device, "auto", trust_code)[0]
+        text = saved.config.get_text_config()
+        if tried is not method and text.sliding_window == changes.get("sliding_window", 0):
+            text.sliding_window = min(text.sliding_window, tried.config.size)
+        found = _logits(saved, inputs)
         off, size = (found - wanted).norm(), wanted.norm()
         # Rounding must also be small beside what the method changes, or a folder without it could pass.
         if not off <= min(tolerance * size, max((stock - wanted).norm() / 4, tolerance / 5 * size)):
             raise MismatchError(f"the saved model's logits are {off / size:.1%} from those of `extend`")
-        folder.replace(out)
+        if out.exists():  # it may be the working folder, which must stay
+            for path in folder.iterdir():
+                shutil.move(path, out)
+        else:
+            folder.replace(out)
     return Export(method, config, changes, int(inputs["position_ids"].max()) + 1, float((found - wanted).abs().max()))
+
+
+def _within_reach(method: ExtensionMethod) -> ExtensionMethod:
+    """The method to check. A window that the check's tokens would not pass is narrowed, on both sides."""
+    if type(method) is WindowExtension and method.config.size + _COMPARED > _MOST_TOKENS:
+        return WindowExtension(WindowExtension.Config(size=_SPREAD_TOKENS - _COMPARED), method.trained, method.length)
+    return method
 
 
 def _inputs(check: SelfCheck, method: ExtensionMethod) -> dict[str, Tensor]:
@@ -81,7 +100,7 @@ def _inputs(check: SelfCheck, method: ExtensionMethod) -> dict[str, Tensor]:
     if method.scaling() is not None:
         positions = torch.linspace(0, method.length - 1, min(method.length, _SPREAD_TOKENS), dtype=torch.float64).long()
     elif method.pattern() is not None:
-        positions = torch.arange(min(method.config.size + _COMPARED, _MOST_TOKENS))
+        positions = torch.arange(method.config.size + _COMPARED)
     else:
         positions = torch.arange(check.tokens.shape[1])
     picks = torch.randint(check.tokens.shape[1], (len(positions),), generator=torch.Generator().manual_seed(0))

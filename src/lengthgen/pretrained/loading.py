@@ -15,6 +15,8 @@ from lengthgen.store.files import read_json
 DTYPES = {"auto": "auto", "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 """With "auto" the weights keep the dtype that they were saved in."""
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_TEMPLATE = "chat_template.json"
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json", _TEMPLATE)
 
 
 class _Source(NamedTuple):
@@ -50,9 +52,20 @@ def load_pretrained(name: str, device: str, dtype: str, trust_code: bool) -> tup
         raise InputError(f'"{source}" is not a whole causal language model: it has no weights for {missing[0]}')
     if len(tokenizer.encode("A short sentence.", add_special_tokens=False)) < 2:
         raise InputError(f'"{name}" has no usable tokenizer. Save one beside the model with save_pretrained.')
+    if is_multimodal and not tokenizer.chat_template and (file := processor_files(name).get(_TEMPLATE)):
+        tokenizer.chat_template = read_json(file)["chat_template"]
     if adapter:
         model = _merged(model, adapter)
     return model.to(device).eval().requires_grad_(False), tokenizer
+
+
+def processor_files(name: str) -> dict[str, Path]:
+    """The files with which a multimodal model prepares its inputs, by name."""
+    from transformers.utils import cached_file
+
+    with _explained(source := _locate(name).model):
+        found = {n: cached_file(source, n, _raise_exceptions_for_missing_entries=False) for n in _PROCESSOR_FILES}
+    return {file: Path(path) for file, path in found.items() if path}
 
 
 def _merged(model: Any, adapter: str) -> Any:

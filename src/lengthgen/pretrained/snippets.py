@@ -10,10 +10,14 @@ def call_text(method: str, options: dict[str, Any]) -> str:
     return f'lg.extend(model, "{method}", {", ".join(f"{key}={value!r}" for key, value in options.items())})'
 
 
-def generation_code(method: str, options: dict[str, Any]) -> str:
-    """Without `max_new_tokens`, transformers refuses a prompt that is longer than the config's length."""
+def generation_code(method: str, options: dict[str, Any], *, follows_length: bool = False) -> str:
+    """Write a call of `generate` under a method, which is set for each input's own length if it `follows_length`."""
+    call = call_text(method, options)
+    if follows_length:
+        call = call.replace(f"length={options['length']}", 'length=inputs["input_ids"].shape[1] + 64', 1)
+    # Without `max_new_tokens`, transformers refuses a prompt that is longer than the config's length.
     generate = "output = model.generate(**inputs, max_new_tokens=64)"
-    return f"import lengthgen as lg\n\nwith {call_text(method, options)}:\n    {generate}"
+    return f"import lengthgen as lg\n\nwith {call}:\n    {generate}"
 
 
 def export_command(model: str, method: str, options: dict[str, Any]) -> str:

@@ -1,10 +1,15 @@
 """The tokens that a model expects around a prompt: its chat template, or else only BOS."""
 
+import re
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from lengthgen.errors import InputError, describe
 
 _MARK = "THE USER'S WORDS"
+_TODAY = datetime(2025, 1, 1)
+"""For templates that print the date, so that a prompt is the same on any day."""
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Frame(NamedTuple):
@@ -30,7 +35,10 @@ def frame_of(tokenizer: Any, use_template: bool) -> Frame:
         return Frame(leading_tokens(tokenizer), [])
     try:
         turn = [{"role": "user", "content": _MARK}]
-        text = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+        template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
+        text = tokenizer.apply_chat_template(
+            turn, chat_template=template, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
         head, tail = text.split(_MARK)
     except Exception as error:
         raise InputError(

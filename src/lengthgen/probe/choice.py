@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from lengthgen.probe.recall import Recall
+from lengthgen.probe.recall import Recall, recalls
 from lengthgen.probe.results import ProbeResult
 
 FLUENT_WITHIN = 0.25
@@ -40,17 +40,23 @@ def ranked(standings: dict[str, Standing]) -> list[str]:
     return order
 
 
-def choose(probe: ProbeResult, recall: Recall | None) -> str | None:
-    """The method to use at the longest length. None if the loss was not measured."""
-    longest, standings = probe.lengths[-1], {}
+def standings_of(probe: ProbeResult, recall: Recall | None) -> dict[str, Standing]:
+    standings = {}
     for name in dict.fromkeys([*probe.methods, "truncate"] * bool(probe.lengths_of("loss"))):
-        loss, harm = probe.loss(name, longest), probe.short_cost(name)
+        loss, harm = probe.loss(name, probe.lengths[-1]), probe.short_cost(name)
         cost = math.inf if loss is None else loss + max(harm.value if harm else 0, 0)
         standings[name] = Standing(cost, recall.overall(name) if recall else 0)
-    if not standings:
+    return standings
+
+
+def choose(probe: ProbeResult) -> str | None:
+    """The method to use at the longest length. None if the loss was not measured."""
+    found = recalls(probe)
+    if not (standings := standings_of(probe, next(iter(found), None))):
         return None
     chosen = best(standings)
-    if recall is not None and standings["stock"].cost <= standings[chosen].cost + WORTH_EXTENDING:
-        # A few questions can favour any method by chance.
-        return chosen if any(recall.lead(chosen, "stock", length).low > 0 for length in recall.lengths) else "stock"
+    if found and standings["stock"].cost <= standings[chosen].cost + WORTH_EXTENDING:
+        # A few questions can favour any method by chance, so the lead must be clear in one of the sets.
+        leads = (recall.lead(chosen, "stock", length) for recall in found for length in recall.lengths)
+        return chosen if any(lead.low > 0 for lead in leads) else "stock"
     return chosen

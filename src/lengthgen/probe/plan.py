@@ -1,6 +1,7 @@
 """Settles what a probe will measure: its lengths, methods and passages."""
 
 import hashlib
+import json
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -33,6 +34,7 @@ QUICK_METHODS = ("yarn", "sinks", "self-extend")
 _QUICK_PASSAGES = 2
 _FEWEST_PASSAGES = 4
 _MOST_TARGETS = 256
+_WITHOUT_EFFECT = ("transformers_version", "architectures", "dtype", "use_cache", "id2label", "label2id")
 
 
 class ProbeOptions(Spec):
@@ -65,6 +67,8 @@ class ProbePlan:
         fewer = {"documents": min(options.documents, _QUICK_PASSAGES)}
         self.options = options = options.model_copy(update=fewer) if options.quick else options
         self.notes: list[str] = []
+        if options.quick and options.measure == ["diagnostics"]:
+            raise InputError("--quick leaves out the diagnostics, so nothing would be measured")
         for name in [*(options.methods or []), *options.settings]:
             with under(name if name in EXTENSIONS.kinds else "methods"):
                 self._choose(name)
@@ -101,7 +105,7 @@ class ProbePlan:
         ):
             raise InputError(f"the tokenizer of {options.model} gives tokens that the model does not have")
         self._describe_text(selection)
-        self.identity = ProbeIdentity(_fingerprint(self.model), self.dtype, selection.corpus)
+        self.identity = ProbeIdentity(_fingerprint(self.model), self.dtype, selection.corpus, self._model_settings())
         self.device = device
         self._check_memory()
 
@@ -113,6 +117,12 @@ class ProbePlan:
         # Last, since it sets the tokenizer to read special tokens as plain text.
         plain = HFTokenizer(tokenizer.backend_tokenizer)
         self.scorer = PassageScorer(plain, bos, 0, self.frame if self.frame.is_chat else None)
+
+    def _model_settings(self) -> dict[str, Any]:
+        """What can change a result while the weights stay the same."""
+        table = json.loads(self.model.config.get_text_config().to_json_string(use_diff=False))
+        kept = {key: value for key, value in table.items() if key not in _WITHOUT_EFFECT and not key.startswith("_")}
+        return kept | {"eos_token_id": self.ends}
 
     def _find_judge(self, device: str) -> tuple[Judge, str]:
         """The model that picks the key tokens, with a digest of its weights if it is another."""
@@ -177,6 +187,8 @@ class ProbePlan:
                 methods[name] = method
         verb = "no effect from" if asked else "left out"
         self.notes += [f"{verb} {', '.join(names)}: {reason}" for reason, names in left_out.items()]
+        if idle := [name for name in self.options.settings if name not in methods]:
+            self.notes.append(f"the options of {', '.join(idle)} have no effect, since it is not measured")
         size, first = methods["truncate"].kept() or (0, 0)
         if size - first < self.scorer.targets - 1:
             raise InputError(f"keeps fewer tokens than the {self.scorer.targets:,} targets", "truncate.size")
@@ -234,7 +246,7 @@ class ProbePlan:
 
 
 def _fingerprint(model: Any) -> str:
-    """A digest of the config and a sample of every weight, by which a model is known wherever it lies."""
+    """A digest of the RoPE settings and a sample of every weight, by which a model is known wherever it lies."""
     content = hashlib.sha256(str(getattr(model.config, "rope_parameters", "")).encode())
     for weight in model.parameters():
         content.update(weight.flatten()[:: max(weight.numel() // 256, 1)].float().cpu().numpy().tobytes())

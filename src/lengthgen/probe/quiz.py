@@ -16,6 +16,8 @@ _NUMBER = re.compile(r"[0-9]{3,}(?=[^0-9])")
 """A whole number, unless it may be that of an item in a list."""
 _LETTER = r"[^\W_\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
 """A digit, or a letter of a script that sets its words apart."""
+_THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))")
+_YES_OR_NO = re.compile(r"\b(?:yes|no|true|false)\b")
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,24 @@ class Question:
         """Whether decoding can stop. A model gets no credit for listing more numbers than were asked for."""
         if self.task != OWN and self.references[0].isdigit():
             return len(_NUMBER.findall(output)) >= len(self.references)
-        return self.score(output + "0") == 1  # a word or a number at the very end may yet go on
+        return self.score(output) == self.score(output + "0") == 1  # a word or a number at the very end may yet go on
 
 
 def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'").split())
+    return " ".join(
+        unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'").replace("\u2212", "-").split()
+    )
 
 
 def _holds(output: str, reference: str, is_code: bool) -> bool:
     """Whether the reference occurs, and not as a part of a longer word or number. Codes may be listed as 1,2."""
+    output, reference = (_plain(text) if is_code else _THOUSANDS.sub("", _plain(text)) for text in (output, reference))
+    if _YES_OR_NO.fullmatch(reference):  # "Yes, and there is no fee" does not say no
+        return _YES_OR_NO.findall(output)[:1] == [reference]
     first, last = (_LETTER if re.match(_LETTER, each) else "(?!)" for each in (reference[0], reference[-1]))
-    before = f"(?<!{first})" + "(?<![0-9][.,])" * (reference[0].isdigit() and not is_code)
+    before = f"(?<!{first})" + "(?<![0-9][.,])(?<! -)" * (reference[0].isdigit() and not is_code)
     after = f"(?!{last})" + "(?![.,][0-9])" * (reference[-1].isdigit() and not is_code)
-    return re.search(before + re.escape(_plain(reference)) + after, _plain(output)) is not None
+    return re.search(before + re.escape(reference) + after, f" {output}") is not None
 
 
 class Quiz(NamedTuple):

@@ -14,6 +14,7 @@ KEPT = 0.85
 LEAST_SHORT_SCORE = 0.5
 SHORT = 0
 """Stands for the length of a short context."""
+USERS = "your questions"
 
 
 class Telling(NamedTuple):
@@ -50,12 +51,15 @@ class Recall(NamedTuple):
     """Each method's answers to one set of telling questions. Those on short contexts are under `SHORT`."""
 
     about: str
-    base: dict[str, float]
-    """The stock model's score on each question with a short context."""
     short: int | None
-    """The length of that context, if all have the same."""
+    """The length of the short contexts, if all have the same."""
     scores: dict[tuple[str, int], dict[str, float]]
     lengths: list[int]
+
+    @property
+    def base(self) -> dict[str, float]:
+        """The stock model's score on each question with a short context."""
+        return self.scores["stock", SHORT]
 
     def paired(self, method: str, length: int) -> dict[str, float]:
         """The score on each question that fits in a length. A model that cannot take the length scores 0."""
@@ -100,7 +104,7 @@ def recalls(probe: ProbeResult) -> list[Recall]:
     telling, names, found = telling_of(probe), dict.fromkeys([*probe.methods, "truncate"]), []
     answers = {(name, SHORT): probe.replies("short", name) for name in names}
     answers |= {(name, n): probe.replies("recall", name, n) for name in names for n in probe.lengths_of("recall")}
-    for about, tasks in (("your questions", {OWN}), ("the built-in tasks", telling.tasks - {OWN})):
+    for about, tasks in ((USERS, {OWN}), ("the built-in tasks", telling.tasks - {OWN})):
         kept = {key: [a for a in own if a.task in tasks and a.label in telling.labels] for key, own in answers.items()}
         found += _recall(about, None if OWN in tasks else probe.record.short, kept)
     return found or _pass_keys(probe)
@@ -130,4 +134,4 @@ def _recall(about: str, short: int | None, answers: dict[tuple[str, int], list[A
             by_label.setdefault(answer.label, []).append(answer.score)
         scores |= {key: {label: fmean(values) for label, values in by_label.items()}} if own else {}
     lengths = sorted({length for _, length in scores} - {SHORT})
-    return [Recall(about, scores["stock", SHORT], short, scores, lengths)] if ("stock", SHORT) in scores else []
+    return [Recall(about, short, scores, lengths)] if ("stock", SHORT) in scores else []

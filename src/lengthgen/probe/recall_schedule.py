@@ -20,6 +20,8 @@ from lengthgen.store.probe_records import Answer, Placement, RecallValues
 
 _Measure = Literal["short", "unaided", "recall", "screened_recall"]
 _SHORT = 1024
+_SCORING = 2
+"""The version of the rule that scores a user's questions. Answers that another has scored are asked for again."""
 _SCREENING_TRIAL = 1000
 """No reported trial has this number."""
 _TOKENS_A_STEP, _STEPS = 100, 5
@@ -34,6 +36,10 @@ class RecallSchedule:
         self.writer, self.reader = PromptWriter(plan.scorer.tokenizer, plan.frame), ContextReader(plan.check, plan.ends)
         self.short, self.quizzes = self._fit_tasks() if "retrieval" in plan.options.measure else (0, [])
         self.documents = self._fit_documents()
+        self._fillers = [
+            questions.without_answers(self.writer, document, self._filler(number))
+            for number, document in enumerate(self.documents)
+        ]
 
     def controls(self) -> list[PlannedMeasurement]:
         """The stock model's answers on short contexts, and those to the user's questions without their documents."""
@@ -62,8 +68,8 @@ class RecallSchedule:
         depths = questions.DEPTHS[: 1 if plan.options.quick else None]
         placed = [
             quiz
-            for number, document in enumerate(self.documents)
-            for quiz in questions.placed(self.writer, document, self._filler(number), depths)
+            for document, filler in zip(self.documents, self._fillers, strict=True)
+            for quiz in questions.placed(self.writer, document, filler, depths)
         ]
         for name in dict.fromkeys([*names, "truncate"]):
             work += self._short(name) if name != "stock" else []
@@ -94,6 +100,7 @@ class RecallSchedule:
         write = partial(self._context, quiz, length - overhead, max(room, 0))  # written again, so that none is held
         wording = [[self.writer.ending(each), self.writer.budget(each), each.label, each.references] for each in asked]
         settings = ["recall", *identity(method), hashlib.sha256(np.array(write(), "<i8").data).hexdigest(), wording]
+        settings += [_SCORING] * (asked[0].task == OWN)
         read = min(len(text), room) + overhead
         passes = (0.6 if quiz.nested else 1) + len(asked) * _STEPS * _TOKENS_A_STEP / read
         place = Placement(measure, name, length, quiz.name, depths=[] if quiz.depth is None else [quiz.depth])
@@ -144,19 +151,29 @@ class RecallSchedule:
 
     def _fit_documents(self) -> list[questions.Document]:
         plan, longest = self.plan, self.plan.lengths[-1]
-        fitting, too_long = list[questions.Document](), list[str]()
+        fitting, too_long, past_trained = list[questions.Document](), list[str](), list[str]()
         for document in plan.documents:
             quiz = next(questions.placed(self.writer, document, [], (50,)))
             fits = quiz.context(self.writer.room(document.questions, longest)) is not None
             fitting += [document] * fits
             too_long += [quiz.name] * (not fits)
+            if fits and quiz.context(self.writer.room(document.questions, plan.trained)) is None:
+                past_trained.append(quiz.name)
+        if past_trained:
+            plan.notes.append(
+                f"the document of {_named(past_trained)} passes the trained length. A question counts only if the "
+                "stock model can answer it from its document alone, so give the part that holds the answer"
+            )
         if too_long:
-            named = ", ".join(too_long[:5]) + f" and {len(too_long) - 5:,} more" * (len(too_long) > 5)
-            note = f"the document of {named} does not fit in {longest:,} tokens with its question and answer"
+            note = f"the document of {_named(too_long)} does not fit in {longest:,} tokens with its question and answer"
             if not fitting:
                 raise InputError(f"{note}. Test longer lengths.", "questions")
             plan.notes.append(f"{note}, and is left out")
         return fitting
+
+
+def _named(labels: list[str]) -> str:
+    return ", ".join(labels[:5]) + f" and {len(labels) - 5:,} more" * (len(labels) > 5)
 
 
 def _always(tokens: list[int], size: int) -> list[int]:

@@ -10,7 +10,7 @@ from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.probe.choice import Standing, choose, ranked
 from lengthgen.probe.cost import measure_cost
 from lengthgen.probe.plan import BASELINES, ProbePlan
-from lengthgen.probe.recall import Telling, find_telling, recalls
+from lengthgen.probe.recall import Telling, find_telling
 from lengthgen.probe.recall_schedule import RecallSchedule
 from lengthgen.probe.results import ProbeResult
 from lengthgen.probe.schedule import PlannedMeasurement, ProbeSchedule
@@ -54,6 +54,10 @@ class ProbeRunner:
             stored, wanted = vars(self.folder.manifest().identity), vars(self.plan.identity)
             if part := next((part for part in _PARTS if stored[part] != wanted[part]), None):
                 raise InputError(f"{self.folder.path} holds a probe of {_PARTS[part]}. Choose another --out.")
+            if key := next((key for key, old in stored["config"].items() if wanted["config"].get(key, old) != old), ""):
+                raise InputError(
+                    f"{self.folder.path} holds a probe of a model with another {key}. Choose another --out."
+                )
         for note in self.plan.notes:
             self.listener.notice(note)
         controls = self.recall.controls()
@@ -78,7 +82,7 @@ class ProbeRunner:
         self._measure(work := self._in_full(names, telling), later=[])
         results = [dump_record(item.place) | self._read(item).dump() for item in controls + screening + work]
         probe = ProbeResult(manifest := replace(manifest, shown=names, results=results), self.folder.manifest_file)
-        self.folder.write_manifest(replace(manifest, chosen=choose(probe, next(iter(recalls(probe)), None))))
+        self.folder.write_manifest(replace(manifest, chosen=choose(probe)))
 
     def _screening(self, telling: Telling | None) -> list[PlannedMeasurement]:
         return self.schedule.screening() + self.recall.screening(telling)

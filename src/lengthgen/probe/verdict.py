@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from lengthgen.pretrained.snippets import export_command, generation_code
-from lengthgen.probe.choice import choose
+from lengthgen.probe.choice import WORTH_EXTENDING, choose, standings_of
 from lengthgen.probe.quiz import OWN
-from lengthgen.probe.recall import SHORT, EffectiveLength, Recall, recalls, task_scores, telling_of
+from lengthgen.probe.recall import SHORT, USERS, EffectiveLength, Recall, recalls, task_scores, telling_of
 from lengthgen.probe.results import ProbeResult
 from lengthgen.probe.tasks import TASKS
 from lengthgen.report.kit.tables import NOTHING
@@ -53,7 +53,7 @@ def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
     claimed, found = probe.record.claimed, recalls(probe)
     recall = next(iter(found), None)
     yield "Effective length", " ".join(_effective(probe, each) for each in found) or _unknown(probe)
-    if (chosen := choose(probe, recall)) is not None:
+    if (chosen := choose(probe)) is not None:
         yield "Best method", _best(probe, chosen, recall)
     if chosen not in (None, "stock", "truncate"):
         yield "Cost on short inputs", _harm(probe, str(chosen), recall)
@@ -109,7 +109,7 @@ def _harm(probe: ProbeResult, chosen: str, recall: Recall | None) -> str:
         own, stock = (recall.score(name, SHORT) for name in (chosen, "stock"))
         text += f" Its recall on short contexts is {own:.0%}, against {stock:.0%}."
     if probe.record.methods[chosen].follows_length:
-        text += " That holds if each input's own length is passed as `length`."
+        text += " That holds if each input's own length is passed as `length`, which an exported folder cannot do."
     return text
 
 
@@ -145,10 +145,11 @@ def _best(probe: ProbeResult, chosen: str, recall: Recall | None) -> str:
     at_longest = recall if recall is not None and longest in recall.lengths else None
     others = [name for name in probe.methods if name not in ("stock", "truncate")]
     caveat = " Recall told nothing, so that rests on the loss alone." * (recall is None and longest > probe.trained)
+    caveat += _rival(probe, chosen, at_longest)
     if chosen == "stock":
         return _no_extension(probe, at_longest, bool(others)) + caveat
     if chosen == "truncate":
-        measured = "No extension is better on loss or recall" if others else "No extension was measured"
+        measured = "No extension does better overall" if others else "No extension was measured"
         return f"Nothing beats truncation, which keeps the last {probe.trained:,} tokens. {measured}.{caveat}"
     gain, lead = probe.gain(chosen, longest), None
     text = f"{chosen}. At {longest:,} tokens it gains {signed(gain)} nats over truncation"
@@ -162,28 +163,48 @@ def _best(probe: ProbeResult, chosen: str, recall: Recall | None) -> str:
     return text + caveat
 
 
+def _rival(probe: ProbeResult, chosen: str, recall: Recall | None) -> str:
+    """Name the method that clearly recalls more than the chosen one at the longest length, and why it lost."""
+    longest = probe.lengths[-1]
+    if recall is None or not (ahead := [name for name in probe.methods if _clear(recall.lead(name, chosen, longest))]):
+        return ""
+    rival, standings = max(ahead, key=lambda name: recall.score(name, longest)), standings_of(probe, recall)
+    own, theirs = standings[chosen], standings[rival]
+    reason = f"its mean over all lengths is {theirs.recall:.0%}, against {own.recall:.0%}"
+    if theirs.cost > own.cost + WORTH_EXTENDING:
+        reason = f"costs {theirs.cost - own.cost:.2f} nats more"
+    scores = f"{recall.score(rival, longest):.0%} at {longest:,} tokens, against {recall.score(chosen, longest):.0%}"
+    return f" {rival} recalls {scores}, but {reason}."
+
+
 def _no_extension(probe: ProbeResult, recall: Recall | None, others_measured: bool) -> str:
     longest = probe.lengths[-1]
     found = EffectiveLength(longest, longest, longest) if recall is None else recall.effective_length("stock")
     if found.high == longest == stable_length(probe, "stock"):
-        doubt = " Its recall is lower there, but not clearly. More --trials would tell." * (found.value != longest)
-        return f"No extension needed up to {longest:,} tokens, the longest tested.{doubt}"
+        if recall is None or found.value == longest:
+            return f"No extension needed up to {longest:,} tokens, the longest tested."
+        lowest = min(recall.lengths, key=lambda length: recall.score("stock", length))
+        return (
+            f"No extension is clearly needed. The stock model recalls {recall.score('stock', lowest):.0%} at "
+            f"{lowest:,} tokens, against {recall.score('stock', SHORT):.0%} on short contexts, but it takes more "
+            f"{'questions' if recall.about == USERS else '--trials'} to tell that from chance."
+        )
     if not others_measured:
         return f"None was measured. The model falls short within {longest:,} tokens" + (
             ", which is inside its trained length." if longest <= probe.trained else "."
         )
-    return f"No extension helps. The model falls short within {longest:,} tokens, and no method does clearly better."
+    return f"No extension helps overall. The model falls short within {longest:,} tokens."
 
 
 def usage(probe: ProbeResult) -> str:
     """Write the Python that applies the chosen method, and the command that exports it if there is one."""
-    if (chosen := choose(probe, next(iter(recalls(probe)), None))) in (None, "stock"):
+    if (chosen := choose(probe)) in (None, "stock"):
         return ""
     record, method = probe.record, probe.record.methods[str(chosen)]
     options = {"length": probe.lengths[-1]} | method.settings
     options |= {"train_length": probe.trained} if probe.trained != record.claimed else {}
-    blocks = [generation_code(str(chosen), options)]
-    if "factor" in method.settings and record.model.isprintable():
+    blocks = [generation_code(str(chosen), options, follows_length=method.follows_length)]
+    if "factor" in method.settings and not method.follows_length and record.model.isprintable():
         command = export_command(record.model, str(chosen), options)
         blocks.append(f"# Or write a folder that needs no lengthgen:\n# {command}")
     return "\n\n".join(blocks)

@@ -127,6 +127,8 @@ class ProbeIdentity:
     weights: str
     dtype: str
     corpus: str
+    config: dict[str, Any] = optional(dict)
+    """The model's settings. Only those that both probes have are compared, since transformers adds new ones."""
 
 
 @dataclass

@@ -72,7 +72,7 @@ def test_what_a_spreadsheet_may_have_added_or_rounded_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "holds no pairs"),
+        ("", "is empty"),
         ("Sums\nquestion;answer\n1;2", "in line 2, has no \"prompt\", only 'question', 'answer'"),
         ("prompt,answer,Answer,n\n1,2,3,4", '"answer" 2 times'),
         ("prompt,answer,n\n1,2,3\n1,5,2,3", "line 3, has more cells"),

@@ -105,7 +105,8 @@ def _json_rows(stream: IO[str], file: Path, names: list[str], listed: str) -> _R
         for name in names:
             key = name if name in record else list(record)[_find(name, list(record), f"{file}, line {line},")]
             items = record[key] if name == listed and isinstance(record[key], list) else [record[key]]
-            cells.append("\n".join([_as_text(item, file, line, key) for item in items]))
+            texts = [_as_text(item, file, line, key) for item in items]
+            cells.append("\n".join(text.replace("\n", " ") for text in texts) if name == listed else texts[0])
         yield line, cells
 
 
@@ -127,7 +128,7 @@ def _find_header(stream: IO[str], file: Path, names: list[str]) -> tuple[int, st
                 named = len(wanted & set(map(_plain, cells)))
                 found += [((-named, len(cells) < 2, line), (line, delimiter, cells))] * any(map(str.strip, cells))
     if not found:
-        raise InputError(f"{file} holds no pairs")
+        raise InputError(f"{file} is empty")
     stream.seek(0)
     return min(found, key=lambda each: each[0])[1]
 

@@ -54,6 +54,12 @@ def test_few_questions_give_a_wide_interval(folder, tmp_path, monkeypatch):
     assert [effective(tmp_path, end)["yarn"] for end in ("_low", "", "_high")] == [1024, 4096, 4096]
 
 
+def test_flags_that_quick_makes_idle_are_pointed_out(folder, tmp_path):
+    asked = [folder / "base", folder / "text.txt", tmp_path, "--quick", "--dry-run", "--lengths", 64]
+    assert "nothing would be measured" in run_probe(*asked, "--measure", "diagnostics").err
+    assert "the options of rerope have no effect" in run_probe(*asked, "rerope.window=8").err
+
+
 def test_a_task_that_fails_when_short_tells_nothing(folder, tmp_path, monkeypatch):
     (_, out, _), _ = probe(folder, tmp_path, monkeypatch, "--quick", fails=lambda ending: "variables" in ending)
     assert "Telling nothing: The model fails these at 1,024 tokens already: variable tracking (0%)." in out

@@ -66,7 +66,7 @@ def test_the_verdict_follows_from_the_losses():
         (
             (HOLDS, [1, 1, 1, 0.8]),
             (HOLDS, [1, 1, 1, 0.8]),
-            "No extension is clearly needed. The stock model recalls 80",
+            "No clear need for an extension. The stock model recalls 80",
         ),
         ((HOLDS, FORGETS), (HOLDS, FORGETS), "No extension helps"),
         ((HOLDS, FORGETS), (HOLDS, RECALLS), "yarn."),

@@ -185,7 +185,7 @@ def _no_extension(probe: ProbeResult, recall: Recall | None, others_measured: bo
             return f"No extension needed up to {longest:,} tokens, the longest tested."
         lowest = min(recall.lengths, key=lambda length: recall.score("stock", length))
         return (
-            f"No extension is clearly needed. The stock model recalls {recall.score('stock', lowest):.0%} at "
+            f"No clear need for an extension. The stock model recalls {recall.score('stock', lowest):.0%} at "
             f"{lowest:,} tokens, against {recall.score('stock', SHORT):.0%} on short contexts, but it takes more "
             f"{'questions' if recall.about == USERS else '--trials'} to tell that from chance."
         )

@@ -62,7 +62,7 @@ def test_the_verdict_follows_from_the_losses():
     ("stock", "yarn", "start"),
     [
         ((HOLDS, RECALLS), ([3.5, 3.0, 3.0, 2.95], RECALLS), "No extension needed"),
-        ((HOLDS, [0.5, 0.5, 0.5, 0.4]), (HOLDS, [0.575, 0.575, 0.575, 0.475]), "No extension"),
+        ((HOLDS, [0.5, 0.5, 0.5, 0.4]), (HOLDS, [0.575, 0.575, 0.575, 0.475]), "No clear need"),
         (
             (HOLDS, [1, 1, 1, 0.8]),
             (HOLDS, [1, 1, 1, 0.8]),

@@ -35,13 +35,12 @@ def read_questions(file: Path, notices: list[str]) -> list[Document]:
         if count > MOST_QUESTIONS or (characters := characters + sum(map(len, cells))) > MOST_CHARACTERS:
             limits = f"{MOST_QUESTIONS:,} questions or {MOST_CHARACTERS:,} characters"
             raise InputError(f"{file} passes the limit of {limits} in line {line:,}")
-        document, text, answer = cells = [clean_text(cell).strip() for cell in cells]
-        if not all(cells):
-            raise InputError(f'{file}, line {line}, has no "{FIELDS[cells.index("")]}"')
+        document, text, answer = (clean_text(cell).strip() for cell in cells)
+        references = _references(answer)
+        if missing := [name for name, found in zip(FIELDS, (document, text, references), strict=True) if not found]:
+            raise InputError(f'{file}, line {line}, has no "{missing[0]}"')
         if os.path.isfile(file.parent / document):  # noqa: PTH113, since pathlib's raises for a long name
             raise InputError(f'{file}, line {line}: "document" names the file {document}. Put its text there instead.')
-        if not (references := _references(answer)):
-            raise InputError(f'{file}, line {line}, has no "answer"')
         letters += [line] * any(re.fullmatch("[A-Za-z]", each) for each in references)
         question = Question(OWN, f"line {line}", text, "", references, _SPARE)
         if (first := documents.setdefault(document, {}).setdefault(text, question)).references != references:

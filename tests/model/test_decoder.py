@@ -1,11 +1,13 @@
 """The decoder, against its plain definition."""
 
+import tomllib
 from copy import deepcopy
 
 import pytest
 import torch
 from torch.nn import functional
 
+from lengthgen import InputError, recipes
 from tests.support.trainers import VARIED_METHODS, trainer_for
 
 
@@ -90,3 +92,37 @@ def test_query_noise_shrinks_queries_in_training_alone(monkeypatch):
     shares = (seen[0] / seen[1]).detach()
     assert (float(shares.min()), float(shares.max())) == pytest.approx((0.4, 1), abs=0.02)
     assert seen[1].equal(seen[2])
+
+
+def test_the_block_of_the_huang_recipe_is_gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = tomllib.loads(recipes.read("huang"))["model"] | {"width": 16, "heads": 2, "feed_forward": 64}
+    trainer = trainer_for(encoding="learned", model=model, train={"batch_size": 1})
+    decoder, batch = trainer.decoder.double(), trainer.batch_at(0)
+    for weight in decoder.parameters():
+        weight.data.normal_(std=0.5)
+    w = decoder.state_dict()
+    table = w["positions.by_learned.0.table"][0]
+    sizes = {"vocab_size": len(w["tokens.weight"]), "n_positions": len(table), "n_embd": 16, "n_layer": 1, "n_head": 2}
+    gpt2 = GPT2LMHeadModel(GPT2Config(**sizes, activation_function="gelu")).double().eval()
+    names = {
+        "ln_1": ["before_attention"],
+        "attn.c_attn": ["query", "key", "value"],
+        "attn.c_proj": ["output"],
+        "ln_2": ["before_feed"],
+        "mlp.c_fc": ["up"],
+        "mlp.c_proj": ["down"],
+    }
+    theirs = {"wte.weight": w["tokens.weight"], "wpe.weight": table}
+    for kind in ("weight", "bias"):
+        theirs[f"ln_f.{kind}"] = w[f"final_norm.{kind}"]
+        for name, parts in names.items():
+            theirs[f"h.0.{name}.{kind}"] = torch.cat([w[f"blocks.0.{part}.{kind}"] for part in parts]).t()
+    gpt2.transformer.load_state_dict(theirs)
+    torch.testing.assert_close(decoder(batch.tokens, batch.ids), gpt2(batch.tokens).logits)
+
+
+def test_only_a_tied_head_can_be_unscaled():
+    with pytest.raises(InputError, match="only a tied head is scaled"):
+        trainer_for(model={"scale_head": False})

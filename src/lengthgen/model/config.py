@@ -49,6 +49,8 @@ class ModelConfig(Spec):
     """In training, shrink each query by a random share of up to this. Attention then needs wider margins."""
     tie_head: bool = False
     """The logits are (h / sqrt(width)) times the token table, as in T5. It suits an embedding_std of 1."""
+    scale_head: bool = True
+    """If not, a tied head leaves out that division, as in GPT-2. It then suits the default embedding_std."""
     embedding_std: Positive = 0.02
     """Standard deviation of the token table at the start, and by default of a learned position table."""
     init_gain: Positive = 1.0
@@ -85,6 +87,8 @@ class ModelConfig(Spec):
             raise InputError(f"{self.width} is not a multiple of {self.heads} heads; or set head_dim", "width")
         if self.convolution == 1:
             raise InputError("one token has nothing to be mixed with; write true for the usual 4", "convolution")
+        if not self.scale_head and not self.tie_head:
+            raise InputError("only a tied head is scaled; set tie_head = true, or leave this out", "scale_head")
         if self.passes > _MOST_PASSES:
             raise InputError(f"layers × loops is {self.passes:,}; the most is {_MOST_PASSES:,}", "loops")
         return self.defaults(head_dim=self.width // self.heads, feed_forward=4 * self.width)

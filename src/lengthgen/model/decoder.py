@@ -32,7 +32,11 @@ class Decoder(nn.Module):
         nn.init.normal_(self.tokens.weight, std=config.embedding_std)
         self.blocks = nn.ModuleList(self._make_blocks(shape))
         self.final_norm = make_norm(config)
-        self.head = TiedHead(self.tokens) if config.tie_head else make_linear(config, config.width, vocabulary)
+        self.head = (
+            TiedHead(self.tokens, config.scale_head)
+            if config.tie_head
+            else make_linear(config, config.width, vocabulary)
+        )
         self.positions = Positions(choices, shape)  # last, so that one seed gives all methods the same other weights
         self.chains = self.positions.chains
         self._takes_notes = [any(part.uses("note") for part in chain.parts()) for chain in self.chains]

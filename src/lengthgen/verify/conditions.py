@@ -30,7 +30,8 @@ from lengthgen.verify.stencil_contexts import StencilContexts
 _WIDEST_WINDOW = 8
 _TOKENWISE_OPTIONS = {
     *("heads", "width", "head_dim", "feed_forward", "activation", "norm", "norm_at", "scale_scores", "qk_norm"),
-    *("bias", "dropout", "embedding_std", "init_gain", "query_gain", "query_noise", "tie_head", "orthogonal"),
+    *("bias", "dropout", "embedding_std", "init_gain", "query_gain", "query_noise", "orthogonal"),
+    *("tie_head", "scale_head"),
 }
 """The `[model]` keys that may have any value. `layers` must be 1, and any other key must have its default."""
 _KNOWN_MODULES = {

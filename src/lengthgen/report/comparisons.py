@@ -122,11 +122,11 @@ def _pairs(a: MethodResult, b: MethodResult, length: int) -> Pairs:
 def _couples(methods: list[MethodResult], baseline: str | None) -> list[tuple[MethodResult, MethodResult]]:
     """Each method with the one that it is compared against."""
     if baseline is not None:
-        bases = [method for method in methods if method.name == baseline]
-        return [(b, a) for a in bases for b in methods if b is not a and a.record.has_same_task(b.record)]
+        bases = [method for method in methods if method.is_named(baseline)]
+        return [(b, a) for a in bases for b in methods if b is not a and a.can_be_paired(b)]
     couples = []
     for place, b in enumerate(methods):
-        earlier = (a for a in methods[:place] if a.record.has_same_task(b.record))
+        earlier = (a for a in methods[:place] if a.can_be_paired(b))
         couples += [(b, a) for a in islice(earlier, None if len(methods) <= _ALL_PAIRS else 1)]
     return sorted(couples, key=lambda couple: methods.index(couple[1]))
 

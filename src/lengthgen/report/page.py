@@ -80,9 +80,9 @@ def _qualified_sections(methods: list[MethodResult], baseline: str | None) -> It
 def _sections_of_all_groups(study: StudyResult) -> Iterator[Section]:
     """Yield each group's sections. Where there are several groups, titles and file names tell them apart."""
     groups = study.groups()
+    labels = [group[0].record.suite or group[0].record.unit for group in groups]
     for number, group in enumerate(groups, 1):
-        label = group[0].record.unit
-        if sum(other[0].record.unit == label for other in groups) > 1:
+        if labels.count(label := labels[number - 1]) > 1:
             label = shorten(", ".join(method.name for method in group))
         for section in _qualified_sections(group, study.baseline):
             section.title += f" ({label})" * (len(groups) > 1)

@@ -67,6 +67,13 @@ class MethodResult:
         """The lengths that every counted run has. Verdicts use no others."""
         self.all_lengths = sorted({*self.lengths, *(n for run in runs for n, second in run.scores.cells if not second)})
 
+    def is_named(self, name: str | None) -> bool:
+        """Whether this is its name, or that of the method in the study file that it was made of."""
+        return bool(name) and name in (self.name, self.record.swept_from)
+
+    def can_be_paired(self, other: "MethodResult") -> bool:
+        return self.record.suite == other.record.suite and self.record.has_same_task(other.record)
+
     def value(self, run: RunResult, length: int, metric: str | None = None, second: int | None = None) -> float | None:
         metric = metric or self.metric
         if run.diverged and is_metric(metric) and (metric == self.metric or self.has(metric)):
@@ -145,28 +152,30 @@ class StudyResult:
     awaited: list[str] = field(default_factory=list)
     """The methods whose trials have not yet chosen their settings."""
     baseline: str | None = None
-    """The one method that the others are compared with, if the reader has named one."""
+    """The method that the others are compared with, if the reader has named one. In a suite, each task has its own."""
     hidden: list[str] = field(default_factory=list)
     """The study's methods that the reader has left out."""
 
     def narrowed(self, names: Sequence[str] | None, baseline: str | None) -> "StudyResult":
-        """Keep the named methods in that order, and the baseline. A name picks one, or all that a sweep has made."""
+        """Keep the named methods in that order, and the baseline. A name picks as it does for `run`."""
         known: dict[str, list[MethodResult]] = {}
         for method in self.methods:
-            for name in filter(None, (method.name, method.record.swept_from)):
+            for name in filter(None, (method.name, method.record.swept_from, method.record.suite)):
                 known.setdefault(name, []).append(method)
         for name in [*([] if names is None else names or [""]), *([] if baseline is None else [baseline])]:
             if name not in known:
                 raise InputError(f'the study has no method "{name}". {suggest(name, known)}')
         base = [] if baseline is None else known[baseline]
-        if len(base) > 1:
+        if len(base) > len({method.record.suite for method in base}) or (base and base[0].record.suite == baseline):
+            what = "a task of the suite" if base[0].record.suite == baseline else "a sweep"
             raise InputError(
-                f'"{baseline}" is a sweep. Name one of its methods, such as "{base[0].name}".', "--baseline"
+                f'"{baseline}" is {what}. Name one of its methods, such as "{base[0].name}".', "--baseline"
             )
         chosen = self.methods if names is None else [method for name in names for method in known[name]]
+        base = [method for method in base if method.record.suite in {each.record.suite for each in chosen}] or base
         kept = list(dict.fromkeys([*(method for method in base if method not in chosen), *chosen]))
         hidden = [method.name for method in self.methods if method not in kept]
-        return replace(self, methods=kept, baseline=base[0].name if base else None, hidden=hidden)
+        return replace(self, methods=kept, baseline=baseline, hidden=hidden)
 
     def groups(self) -> list[list[MethodResult]]:
         """Group the methods whose scores can share an axis and a table."""
@@ -179,19 +188,20 @@ class StudyResult:
 
     def notes(self) -> list[str]:
         """What a reader must know about the study as a whole before trusting its tables."""
-        on_text = [group[0].name for group in self.groups() if group[0].metric == "perplexity"]
+        firsts = [group[0] for group in self.groups() if group[0].metric == "perplexity"]
+        on_text = [a.name for a in firsts if any(a is not b and a.record.suite == b.record.suite for b in firsts)]
         notes = [
             f"{' and '.join(on_text)} are scored on different targets, so their tables are apart. To compare methods "
             "on one corpus, give them the same [eval] keys, eval.targets included, and run them all."
-        ] * (len(on_text) > 1)
+        ] * bool(on_text)
         if self.awaited:
             notes.append(
                 f"The trials of {', '.join(self.awaited)} have not yet chosen their settings. `lengthgen status` "
                 "shows them; if none is queued or running, run the study again."
             )
-        for base in (method for method in self.methods if method.name == self.baseline):
-            if apart := [method.name for method in self.methods if not method.record.has_same_task(base.record)]:
-                notes.append(f"{', '.join(apart)} cannot be compared with {base.name}, which has other tests.")
+        bases = [method for method in self.methods if method.is_named(self.baseline)]
+        if bases and (apart := [each.name for each in self.methods if not any(map(each.can_be_paired, bases))]):
+            notes.append(f"{', '.join(apart)} cannot be compared with {self.baseline}, which has other tests.")
         for method in self.methods:
             if broken := [cell.length for run in method.runs for cell in run.scores.cells.values() if cell.not_finite]:
                 notes.append(
@@ -208,7 +218,7 @@ class StudyResult:
 
 
 def _are_alike(a: MethodResult, b: MethodResult) -> bool:
-    return (a.metric, a.record.unit) == (b.metric, b.record.unit) and a.record.has_same_targets(b.record)
+    return (a.record.unit, a.record.suite) == (b.record.unit, b.record.suite) and a.record.has_same_targets(b.record)
 
 
 def read_study_result(study: StudyFolder) -> StudyResult:

@@ -18,7 +18,8 @@ class Results:
     folder: Path
     report: Path
     rows: list[dict[str, Any]]
-    """The rows of results.csv, with numbers as numbers and None for an empty cell. Each swept key is a column."""
+    """The rows of results.csv, with numbers as numbers and None for an empty cell. Each swept key is a column,
+    and so is `suite`."""
     generalizable_length: dict[str, int | None]
     """Each method's generalizable length. It is None where the median run did not learn the training length."""
     failures: dict[str, str]
@@ -62,5 +63,7 @@ def summarize(
 def _rows(result: StudyResult) -> Iterator[dict[str, Any]]:
     keys = dict.fromkeys(key for method in result.methods for key in method.record.swept)
     values = {method.name: {key: method.record.value_of(key) for key in keys} for method in result.methods}
+    for method in result.methods if any(method.record.suite for method in result.methods) else []:
+        values[method.name]["suite"] = method.record.suite or None
     for row in result_rows(result):
         yield dict(zip(RESULT_COLUMNS, row, strict=True)) | values[row[0]]

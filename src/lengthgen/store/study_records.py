@@ -160,9 +160,11 @@ class MethodRecord:
     checked: str = optional(str)
     """A digest of all that its plug-ins were checked with, once they have passed."""
     swept_from: str = optional(str)
-    """The method of the study file whose sweep has made this one."""
+    """The method of the study file that a sweep or the suite has made this one of."""
     swept: dict[str, Any] = optional(dict)
     """Its value of each swept key."""
+    suite: str = optional(str)
+    """The entry of the study's suite that it runs on."""
     tuning: TuningRecord | None = optional()
     caption: str = optional(str)
     """The user's own words for the tables that show it."""

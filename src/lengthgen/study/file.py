@@ -4,21 +4,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
 from lengthgen import recipes
 from lengthgen.errors import InputError, shorten, suggest, under
-from lengthgen.options import OptionTable, check_keys, has, leaves, merge, nest, parse_toml, plain, read_override
+from lengthgen.options import Key, OptionTable, check_keys, has, leaves, merge, nest, parse_toml, plain, read_override
 from lengthgen.store.study_records import TuningRecord
 from lengthgen.study.seeds import read_seeds
 from lengthgen.study.slurm_config import SlurmConfig
+from lengthgen.study.suite import NO_SUITE, SuiteEntry, check_named_table, read_suite
 from lengthgen.study.sweeps import MOST_METHODS, Grid, Point, changed, expand_sweep
 from lengthgen.study.tune_config import VARIABLE, TuneConfig
 from lengthgen.textfiles import is_utf8, open_text
 
 MOST_RUNS = 10_000
 _MOST_CHARACTERS = 1_000_000
+_OF_THE_STUDY = ("name", "methods", "suite", "slurm")
 _CHOICES = ("ids", "encoding", "pattern", "weighting", "per_layer")
 _SECTIONS = ("task", "model", "train", "eval", "seeds", "sweep", "tune", "caption")
 
@@ -42,10 +45,17 @@ class MethodDraft:
     """For a trial, the `[eval]` keys that take the place of its method's."""
     tuning: TuningRecord | None = None
     """How `tuned` was chosen, once it has been."""
+    entry: SuiteEntry = NO_SUITE
+    """The task of the suite that it runs on."""
 
     def at(self, point: Point, **fields: Any) -> Self:
         """A copy with these values of `tune.space`."""
         return replace(self, table=changed(self.table, point), tuned=point, **fields)
+
+    def setter_of(self, key: Key) -> Key:
+        """The method or the suite's entry that sets a key, or nothing if neither does."""
+        places = {("methods", self.written_as): self.own, ("suite", self.entry.name): self.entry.table}
+        return next((place for place, table in places.items() if has(table, key)), ())
 
 
 @dataclass
@@ -74,14 +84,18 @@ class StudyFile:
             tuned = [name for name in (draft.tuned if draft else ()) if f"{error.key}.".startswith(f"{name}.")]
             if draft is not None and tuned:
                 key = ("tune", "space", *key)
-                key = ("methods", draft.written_as, *key) if has(draft.own, key[: 3 + tuned[0].count(".")]) else key
+                key = (*draft.setter_of(key[: 3 + tuned[0].count(".")]), *key)
+            elif draft is not None and key and (setter := draft.setter_of(key[:2]))[:1] == ("suite",):
+                key = (*setter, *key)
             elif draft is not None:
                 inherited = key and has(draft.table, key[:2]) and not has(draft.own, key[:2])
                 shared = key and key[0] in _SECTIONS and key[0] not in draft.own and (key[1:] or key[0] == "task")
                 if not (shared or (inherited and key[0] in _SECTIONS)):
                     key = ("methods", draft.written_as, *key)
             place = "override" if key and has(self.overrides, key) else self.label
-            raise InputError(": ".join(filter(None, [place, ".".join(key), error.reason]))) from error.__cause__
+            entry = f" (on {draft.entry.name})" if draft and draft.entry.name and key[:1] != ("suite",) else ""
+            message = ": ".join(filter(None, [place + entry, ".".join(key), error.reason]))
+            raise InputError(message) from error.__cause__
 
 
 def read_study(source: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> StudyFile:
@@ -141,7 +155,7 @@ def _parse(text: str) -> OptionTable:
 
 
 def _read_methods(study: StudyFile, written: OptionTable, table: OptionTable) -> None:
-    check_keys(table, ("name", "methods", "slurm", *_SECTIONS, *_CHOICES))
+    check_keys(table, (*_OF_THE_STUDY, *_SECTIONS, *_CHOICES))
     study.table = table
     with under("slurm"):
         study.slurm = SlurmConfig.read(table.get("slurm", {}))
@@ -151,22 +165,20 @@ def _read_methods(study: StudyFile, written: OptionTable, table: OptionTable) ->
     methods = table.get("methods")
     if not isinstance(methods, dict) or not methods:
         raise InputError('a study needs at least one, such as [methods.rope] with encoding = "rope"', "methods")
-    shared = {key: value for key, value in table.items() if key not in ("name", "methods", "slurm")}
+    shared = {key: value for key, value in table.items() if key not in _OF_THE_STUDY}
     seeds = read_seeds(table.get("seeds", 3))
-    runs = 0
-    for name, own in methods.items():
+    suite, runs = read_suite(table, written), 0
+    for entry, (name, own) in product(suite, methods.items()):
         with under(f"methods.{name}"):
-            if not isinstance(own, dict):
-                raise InputError(f'expected a table, such as {{ encoding = "rope" }}, not {shorten(repr(own))}')
-            if not name.strip() or not name.isprintable() or len(name) > 200:
-                raise InputError("a method's name must have 1 to 200 printable characters")
+            check_named_table(name, own, '{ encoding = "rope" }')
             if not has(written, ("methods", name)) and "encoding" not in own:
                 raise InputError(f"the study has no such method. {suggest(name, written.get('methods', {}))}")
             check_keys(own, (*_SECTIONS, *_CHOICES))
             own_seeds = read_seeds(own["seeds"]) if "seeds" in own else seeds
             if "seeds" in study.overrides and not has(study.overrides, ("methods", name, "seeds")):
                 own_seeds = seeds
-        for variant, draft in _expand(study, MethodDraft(merge(shared, own), own_seeds, name, own)).items():
+        whole = MethodDraft(reduce(merge, [shared, entry.table, own]), own_seeds, name, own, entry=entry)
+        for variant, draft in _expand(whole).items():
             if variant in study.methods:
                 raise InputError(f'two methods are named "{variant}"', "methods")
             study.methods[variant] = draft
@@ -177,17 +189,17 @@ def _read_methods(study: StudyFile, written: OptionTable, table: OptionTable) ->
         raise InputError("no key has values to try, as in space.train.learning_rate = [1e-3, 3e-3]", "tune.space")
 
 
-def _expand(study: StudyFile, draft: MethodDraft) -> dict[str, MethodDraft]:
+def _expand(draft: MethodDraft) -> dict[str, MethodDraft]:
     """Make a draft for each method that a sweep makes of this one, and check its `tune`."""
     with under("sweep"):
-        points = expand_sweep(draft.written_as, draft.table.get("sweep", {}))
+        points = expand_sweep(draft.entry.method_name(draft.written_as), draft.table.get("sweep", {}))
         swept = next(iter(points.values()))
         check_keys((key.partition(".")[0] for key in swept), VARIABLE)
     if not isinstance(caption := draft.table.get("caption", ""), str):
         raise InputError(f"should be some text, not {shorten(repr(caption))}", "caption")
     tune = None
     if draft.table.get("tune", False) is not False:
-        with under(f"methods.{draft.written_as}.tune" if "tune" in draft.own else "tune"):
+        with under(".".join([*draft.setter_of(("tune",)), "tune"])):
             tune = TuneConfig.read(draft.table["tune"])
             tune.check(draft.seeds, swept)
             tune = tune if any(tune.points()) else None
@@ -198,16 +210,18 @@ def _expand(study: StudyFile, draft: MethodDraft) -> dict[str, MethodDraft]:
 
 
 def kept_values(study: StudyFile) -> list[str]:
-    """Write a notice for each method whose own setting, or whose sweep, outranks an override."""
+    """Write a notice for each method or entry of the suite whose own setting, or whose sweep, outranks an override."""
     notices = []
-    for name, draft in {draft.written_as: draft for draft in study.methods.values()}.items():
+    for draft in study.methods.values():
+        name = draft.written_as
         swept = {".".join(key) for key, _ in leaves(draft.table.get("sweep", {}))}
         tuned = Grid(draft.tune.space).axes if draft.tune else {}
         for key in (key for key, _ in leaves(study.overrides) if key[0] not in ("seeds", "methods")):
-            if ".".join(key) not in tuned and (has(draft.own, key) or ".".join(key) in swept):
-                notices.append(f"methods.{name} keeps its own {'.'.join(key)}")
+            keeper = ("methods", name) if ".".join(key) in swept else draft.setter_of(key)
+            if keeper and ".".join(key) not in tuned:
+                notices.append(f"{'.'.join(keeper)} keeps its own {'.'.join(key)}")
         for dotted in tuned:
             key = tuple(dotted.split("."))
-            if has(draft.own, key) or has(study.overrides, key):
+            if draft.setter_of(key) or has(study.overrides, key):
                 notices.append(f"methods.{name} tunes {dotted}, so the value that is set for it is not used")
-    return notices
+    return list(dict.fromkeys(notices))

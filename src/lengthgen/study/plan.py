@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from itertools import compress
+from itertools import chain, compress
 from operator import or_
 from pathlib import Path
 
@@ -279,6 +279,7 @@ class StudyPlan:
         config = sound_config(run) if run.holds_results() else None
         needed = config is None or config.start is None
         if (source := source_method(training)) is not None:
+            source = self.study.methods[method].entry.method_name(source)
             with under("train.start_from"):
                 own = self.folder.run(self._run_of(source, method, entry))
                 require_same_kind(self.records[source].setup, training, task, source)
@@ -356,8 +357,8 @@ def _described(record: MethodRecord, draft: MethodDraft, stored: MethodRecord | 
         key: value if isinstance(value, bool | int | float | str) else label(value)
         for key, value in draft.swept.items()
     }
-    swept_from, caption = draft.written_as * bool(swept), draft.table.get("caption", "").strip()
-    return replace(record, swept_from=swept_from, swept=swept, tuning=tuning, caption=caption)
+    swept_from, caption = draft.written_as * bool(swept or draft.entry.name), draft.table.get("caption", "").strip()
+    return replace(record, swept_from=swept_from, swept=swept, suite=draft.entry.name, tuning=tuning, caption=caption)
 
 
 def different_study(folder: StudyFolder, why: str) -> DifferentStudyError:
@@ -367,11 +368,12 @@ def different_study(folder: StudyFolder, why: str) -> DifferentStudyError:
 
 
 def select_methods(study: StudyFile, only: Sequence[str] | None) -> list[str]:
-    """List the methods that `only` names. A name picks one method, or all that a sweep makes of it."""
+    """List the methods that `only` names. A name picks one, all that are made of one, or all on one task."""
     if only is None:
         return list(study.methods)
-    known = [*study.methods, *(draft.written_as for draft in study.methods.values())]
+    picks = {name: [name, draft.written_as, draft.entry.name] for name, draft in study.methods.items()}
+    known = dict.fromkeys(filter(None, chain(study.methods, *picks.values())))
     for name in only or [""]:
         if name not in known:
-            raise InputError(f'{study.label} has no method "{name}". {suggest(name, dict.fromkeys(known))}')
-    return [name for name, draft in study.methods.items() if name in only or draft.written_as in only]
+            raise InputError(f'{study.label} has no method "{name}". {suggest(name, known)}')
+    return [name for name, words in picks.items() if any(word in only for word in words)]

@@ -216,3 +216,13 @@ def test_an_oracle_fills_the_gaps_and_gives_long_tests(few_questions):
 def test_an_oracle_for_another_task_is_refused(oracle, words):
     with pytest.raises(InputError, match=f"the oracle disagrees .* {words}"):
         find(draw(rules.reverse, 200), oracle)
+
+
+@pytest.mark.parametrize("write", ["{:,}".format, "{:.2E}".format, lambda n: f"{n:,}".replace(",", "\u00a0")])
+def test_answers_that_a_spreadsheet_has_formatted_are_named_as_the_likely_cause(write):
+    numbers = random.Random(0).sample(range(10**6), 40)
+    with pytest.raises(InputError, match="thousands separators or exponents, as in line 1: "):
+        find([(str(n), write(n + 1)) for n in numbers])
+    with pytest.raises(InputError) as plain:
+        find([(str(n), str(n * n)) for n in numbers])
+    assert "thousands" not in str(plain.value)

@@ -1,6 +1,7 @@
 """Says what was found, or why nothing was, so that a person can check it."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from lengthgen.discovery.evidence import Evidence, Known
@@ -12,6 +13,8 @@ from lengthgen.tasks.rule.spelling import AnswerForm, Template
 LONG = 1000
 """The length for which the chance of a new context is given, and at which an oracle tests."""
 _SHOWN_LENGTH, _SHOWN_PLACES = 4, 12
+
+_FORMATTED = re.compile(r"-?[0-9]{1,3}(?:[,.'\s][0-9]{3})+|-?[0-9](?:[.,][0-9]+)?[Ee]\+[0-9]+")
 
 
 def layout(template: Template, form: AnswerForm) -> str:
@@ -93,6 +96,19 @@ def conflict_text(template: Template, alignment: Alignment, conflict: Conflict) 
     return (
         f"Under the best one, {layout(template, alignment.form)}. These two pairs conflict under it:\n\n{pairs}\n\n"
         f"{_grid(alignment, titles, entries)}"
+    )
+
+
+def formatting_doubt(pairs: Sequence[Known]) -> str:
+    """A paragraph for pairs without a rule, if their long answers look as a spreadsheet formats numbers."""
+    long = [pair for pair in pairs if len(pair.answer) > 4]
+    formatted = [pair for pair in long if _FORMATTED.fullmatch(pair.answer)]
+    if 2 * len(formatted) <= len(long):
+        return ""
+    first = min(formatted, key=lambda pair: pair.lines)
+    return (
+        f"\n\nThe answers have thousands separators or exponents, as in {located(first)}. These move the digits "
+        "out of line, so write the numbers without them."
     )
 
 

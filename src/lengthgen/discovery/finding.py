@@ -50,7 +50,8 @@ def find_rule(pairs: Sequence[Known], function: Function | None) -> Finding:
         except (NoRuleError, _TooFewError) as error:
             errors.append(error)
     if best is None:
-        raise errors[0] if errors else InputError("too few pairs: nearly all of them have the same prompt")
+        first = errors[0] if errors else InputError("too few pairs: nearly all of them have the same prompt")
+        raise type(first)(f"{first}{explanation.formatting_doubt(pairs)}")
     return best
 
 

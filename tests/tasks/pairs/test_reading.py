@@ -85,6 +85,7 @@ def test_what_a_spreadsheet_may_have_added_or_rounded_is_named(tmp_path):
         ('{"prompt": "", "answer": "1", "n": 1}', "line 1: a pair needs a prompt"),
         ('{"prompt": "1", "answer": "", "n": 1}\n{"prompt": "1"}', 'line 2, has no "answer"'),
         ('[{"prompt": "1", "answer": "2"}]', "one JSON object a line"),
+        ('```json\n{"prompt": "1", "answer": "2", "n": 1}\n```', "holds JSON from line 2 on"),
         (b"PK\x03\x04" + bytes(range(256)), "Save a spreadsheet as CSV"),
     ],
 )

@@ -135,6 +135,8 @@ def _find_header(stream: IO[str], file: Path, names: list[str]) -> tuple[int, st
 
 def _csv_rows(stream: IO[str], file: Path, names: list[str], notices: list[str]) -> _Rows:
     top, delimiter, header = _find_header(stream, file, names)
+    if header[0].startswith('{"'):
+        raise InputError(f"{file} holds JSON from line {top} on. Remove the lines that are not JSON objects.")
     places = [_find(name, header, f"the header of {file}, in line {top},") for name in names]
     titles, last = list(map(_plain, names)), (0, [""])
     doubts: dict[str, int] = {}

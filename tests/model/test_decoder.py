@@ -123,6 +123,20 @@ def test_the_block_of_the_huang_recipe_is_gpt2():
     torch.testing.assert_close(decoder(batch.tokens, batch.ids), gpt2(batch.tokens).logits)
 
 
-def test_only_a_tied_head_can_be_unscaled():
-    with pytest.raises(InputError, match="only a tied head is scaled"):
-        trainer_for(model={"scale_head": False})
+def test_init_std_starts_the_matrices_as_gpt2_does():
+    from transformers import GPT2Config, GPT2Model
+
+    ours = trainer_for(model={"init_std": 0.05, "layers": 3, "width": 64, "feed_forward": 256}).decoder.blocks[0]
+    theirs = GPT2Model(GPT2Config(vocab_size=4, n_embd=64, n_layer=3, n_head=2, initializer_range=0.05)).h[0]
+    pairs = [(ours.key, theirs.attn.c_attn), (ours.output, theirs.attn.c_proj)]
+    for a, b in [*pairs, (ours.up, theirs.mlp.c_fc), (ours.down, theirs.mlp.c_proj)]:
+        torch.testing.assert_close(a.weight.std(), b.weight.std(), rtol=0.1, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [({"scale_head": False}, "only a tied head is scaled"), ({"init_std": 0.1, "init_gain": 2}, "only one of them")],
+)
+def test_a_key_that_would_do_nothing_is_refused(model, words):
+    with pytest.raises(InputError, match=words):
+        trainer_for(model=model)

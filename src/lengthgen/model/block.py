@@ -29,7 +29,8 @@ def make_norm(config: ModelConfig, wanted: bool = True) -> nn.Module:
 
 def make_linear(config: ModelConfig, inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, bias=config.bias)
-    nn.init.normal_(layer.weight, std=config.init_gain * gain * inputs**-0.5)
+    std = config.init_gain * gain * inputs**-0.5 if config.init_std is None else config.init_std * gain
+    nn.init.normal_(layer.weight, std=std)
     if config.bias:
         nn.init.zeros_(layer.bias)
     return layer
@@ -44,17 +45,18 @@ class TransformerBlock(nn.Module):
         width, inner = config.width, config.heads * config.head_dim
         self.config, self.heads = config, config.heads
         query_gain = config.query_gain * (1.0 if config.scale_scores else config.head_dim**-0.5)
+        residual_gain = 1.0 if config.init_std is None else (2 * config.layers) ** -0.5
         self.query = make_linear(config, width, inner, query_gain)
         self.key = make_linear(config, width, inner)
         self.value = make_linear(config, width, inner)
-        self.output = make_linear(config, inner, width)
+        self.output = make_linear(config, inner, width, residual_gain)
         self.query_norm, self.key_norm = (
             nn.RMSNorm(config.head_dim, eps=1e-6) if config.qk_norm else nn.Identity() for _ in range(2)
         )
         self.activation, gated = _ACTIVATIONS[config.activation]
         self.up = make_linear(config, width, config.feed_forward)
         self.gate = make_linear(config, width, config.feed_forward) if gated else None
-        self.down = make_linear(config, config.feed_forward, width)
+        self.down = make_linear(config, config.feed_forward, width, residual_gain)
         before, after = config.norm_at != "post", config.norm_at != "pre"
         self.before_attention, self.after_attention = make_norm(config, before), make_norm(config, after)
         self.before_feed, self.after_feed = make_norm(config, before), make_norm(config, after)

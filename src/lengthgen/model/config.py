@@ -55,6 +55,8 @@ class ModelConfig(Spec):
     """Standard deviation of the token table at the start, and by default of a learned position table."""
     init_gain: Positive = 1.0
     """Other matrices start at a standard deviation of init_gain / sqrt(fan-in)."""
+    init_std: Positive | None = None
+    """Or at this one, as in GPT-2, and those that write to the residual stream sqrt(2 × layers) times smaller."""
     query_gain: Positive = 1.0
     """A further factor on the query matrices at the start. With a small one, attention starts nearly even."""
     orthogonal: bool = False
@@ -89,6 +91,8 @@ class ModelConfig(Spec):
             raise InputError("one token has nothing to be mixed with; write true for the usual 4", "convolution")
         if not self.scale_head and not self.tie_head:
             raise InputError("only a tied head is scaled; set tie_head = true, or leave this out", "scale_head")
+        if self.init_std is not None and self.init_gain != 1:
+            raise InputError("this takes the place of init_gain, so set only one of them", "init_std")
         if self.passes > _MOST_PASSES:
             raise InputError(f"layers × loops is {self.passes:,}; the most is {_MOST_PASSES:,}", "loops")
         return self.defaults(head_dim=self.width // self.heads, feed_forward=4 * self.width)

@@ -16,7 +16,7 @@ from lengthgen.store.study_records import INHERITED_CHOICE, StartRecord, Trainin
 from lengthgen.tasks import TASKS, DataSource, Task
 from lengthgen.training.checkpoints import read_tensors
 
-_FREE_KEYS = {"dropout", "query_noise", "embedding_std", "init_gain", "query_gain", "orthogonal", "loops"}
+_FREE_KEYS = {"dropout", "query_noise", "embedding_std", "init_gain", "init_std", "query_gain", "orthogonal", "loops"}
 """The `[model]` keys that leave the meaning of trained weights as it is."""
 OTHER_DATA = "those weights were trained on another corpus or split, which may hold the text that is scored"
 

@@ -150,8 +150,9 @@ def test_a_study_of_all_of_them(folder, blank_figures):
 
 def test_the_report_of_a_model_without_attention(folder):
     study = write_study(folder, TASK + '[methods.gru]\nmodel = { kind = "my_model.py:Recurrent", qk_norm = true }')
-    outcome = command("run", study, "seeds=1", "--out", "out")
-    assert outcome.code == 0 and "does not take feed_forward, qk_norm" in " ".join(outcome.err.split())
+    outcome = command("run", study, "seeds=1", "model.init_std=0.1", "--out", "out")
+    assert outcome.code == 0 and "does not take feed_forward, qk_norm" in (said := " ".join(outcome.err.split()))
+    assert "model.init_std reaches only the output head" in said
     figures = {file.stem for file in (folder / "out/figures").iterdir()}
     assert "receptive_field" in figures and "entropy" not in figures
     assert command("diagnose", "out/runs/gru-seed0", "--trust-code").code == 0

@@ -3,7 +3,8 @@
 import pytest
 
 import lengthgen as lg
-from lengthgen.study.file import kept_values, read_study
+from lengthgen.study.file import read_study
+from lengthgen.study.outranked import kept_values
 from tests.support.commands import TINY, write_study
 from tests.support.studies import ADDITION
 

@@ -5,7 +5,13 @@ import shutil
 import pytest
 
 import lengthgen as lg
-from lengthgen.study.file import kept_values, read_study
+from lengthgen.devices import Hardware
+from lengthgen.store.folders import StudyFolder
+from lengthgen.store.run_folder import RunFolder
+from lengthgen.study.file import read_study
+from lengthgen.study.outranked import kept_values
+from lengthgen.study.plan import StudyPlan, select_methods
+from lengthgen.study.tuning import Tuner
 from tests.support.commands import command, write_study
 
 pytestmark = pytest.mark.xdist_group("suite")
@@ -96,3 +102,98 @@ def test_a_name_picks_a_task_or_a_method_and_each_task_has_its_own_baseline(resu
 def test_an_error_names_the_key_where_it_was_written(study, tmp_path, override, words):
     with pytest.raises(lg.InputError, match=words):
         lg.run(study, [override], out=tmp_path / "out")
+
+
+def planned(study, out, *overrides, only=None):
+    tuner = Tuner(read_study(study, overrides), StudyFolder(out), only)
+    return StudyPlan(tuner.study(), tuner.folder, only, Hardware("cpu"))
+
+
+def starts(results):
+    """The steps that each method's first weights had been trained for."""
+    configs = {row["method"]: RunFolder(results.folder / row["run"]).config() for row in results.rows}
+    return {method: config.start.steps for method, config in configs.items() if config.start}
+
+
+@pytest.mark.parametrize("added_later", [False, True])
+def test_entries_that_differ_only_in_their_sources_share_no_run(tmp_path, added_later, blank_figures):
+    entry = '\n[suite.steps-{0}]\ntask = {{ kind = "copy", train_length = 2 }}\ntrain.steps = {0}\neval.lengths = [2]'
+    texts = [METHODS + entry.format(3)] * added_later + [METHODS + entry.format(3) + entry.format(5)] * 2
+    for text in texts:
+        results = lg.run(write_study(tmp_path, text), ["seeds=1"], out=tmp_path / "out", jobs=1)
+    assert starts(results) == {"later on steps-3": 3, "later on steps-5": 5}
+
+
+def test_a_swept_method_is_named_with_or_without_its_task(study, tmp_path, blank_figures):
+    changes = [
+        "seeds=1",
+        "methods.rope.sweep.encoding.base=[10, 20]",
+        'methods.later.train.start_from="method:rope base=20"',
+    ]
+    out = lg.run(study, changes, out=tmp_path / "out", jobs=1).folder
+    assert starts(lg.read(out)) == {"later on forward": 4, "later on backward": 12}
+    printed = command("report", out, "--baseline", "rope base=10").out
+    assert all(f"later on {task} against rope on {task} base=10" in printed for task in ("forward", "backward"))
+    assert command("report", out, "--methods", "rope on forward").code == 0
+    assert "is a sweep" in command("report", out, "--baseline", "rope on forward").err
+    read = read_study(study, changes)
+    assert select_methods(read, ["rope on forward"]) == ["rope on forward base=10", "rope on forward base=20"]
+    assert select_methods(read, ["rope base=10"]) == ["rope on forward base=10", "rope on backward base=10"]
+    with pytest.raises(lg.InputError, match=r'"rope" stands before this one\. Choose from: rope base=10, '):
+        planned(study, tmp_path / "new", *changes[:2])
+
+
+def test_a_method_takes_the_model_that_tuning_chose_for_its_source(study, tmp_path, blank_figures):
+    space = ["suite.forward.tune.space.model.heads=[1, 4]", "suite.forward.tune.space.model.dropout=[0.1]"]
+    changes = ["seeds=1", "methods.later.tune=false", *space]
+    results = lg.run(study, changes, out=tmp_path / "out", jobs=1)
+    models = {name: record.setup.model for name, record in StudyFolder(results.folder).manifest().methods.items()}
+    assert models["later on forward"]["heads"] == results.tuned["rope on forward"]["model.heads"]
+    assert (models["later on forward"]["dropout"], models["later on backward"]["heads"]) == (0, 2)
+
+
+def test_tuning_on_one_entry_leaves_the_pairs_of_another_alone(tmp_path, blank_figures):
+    (tmp_path / "pairs.csv").write_text("prompt,answer\n" + "".join(f"{n},{n % 7}\n" for n in range(10, 300)))
+    pairs = '[suite.mine]\ntask = { kind = "pairs", path = "pairs.csv", train_length = 2 }\n'
+    study = write_study(tmp_path, f'{pairs}[suite.copy]\ntask = "copy"\n[methods.rope]\nencoding = "rope"')
+
+    def validates(*changes):
+        plan = planned(study, tmp_path / "out", *changes, only=["mine"])
+        return plan.records["rope on mine"].setup.task["validation"]
+
+    assert [validates(f"suite.{entry}.tune.space.train.clip=[1, 2]") for entry in ("copy", "mine")] == [False, True]
+    lg.run(study, ["seeds=1", "suite.mine.task.validation=true"], out=tmp_path / "out", methods=["mine"])
+    assert validates()  # pairs that a stored run has kept aside stay so
+
+
+def test_each_entry_has_its_own_windows_of_a_text(tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(9000))))
+    entry = '[suite.at-{0}]\ntask = {{ kind = "text", path = "text.txt", train_length = 8 }}\neval.lengths = [8, {0}]\n'
+    plan = planned(write_study(tmp_path, entry.format(16) + entry.format(64) + "[methods.a]"), tmp_path / "out")
+    assert [record.eval["context"] for record in plan.records.values()] == [16, 64]
+
+
+@pytest.mark.parametrize(
+    ("override", "notice"),
+    [
+        ("suite.forward.train.steps=9", "methods.later keeps its own train.steps"),
+        (
+            "suite.forward.model.layers=9",
+            "methods.rope sweeps model.layers, so the value that is set for it is not used",
+        ),
+        (
+            "methods.rope.model.layers=9",
+            "methods.rope sweeps model.layers, so the value that is set for it is not used",
+        ),
+        ("task.kind=sort", "suite.bare keeps its own task.kind"),
+        ("task=sort", "suite.bare keeps its own task.kind"),
+        ("suite.bar.task.train_length=9", 'an override adds the entry "bar" to the suite'),
+        ("suite.forward.task=sort", None),
+        ("suite.forward.train.clip=9", None),
+    ],
+)
+def test_a_key_that_has_no_effect_or_adds_an_entry_is_pointed_out(tmp_path, override, notice):
+    suite = '[task]\nkind = "copy"\n[suite.bare]\ntask = "reverse"\n[suite.forward]\ntask.train_length = 3'
+    study = write_study(tmp_path, suite + METHODS.replace('"rope"', '"rope"\nsweep.model.layers = [1, 2]'))
+    read = read_study(study, [override])
+    assert read.notices + kept_values(read) == [notice] * bool(notice)

@@ -122,7 +122,7 @@ def _pairs(a: MethodResult, b: MethodResult, length: int) -> Pairs:
 def _couples(methods: list[MethodResult], baseline: str | None) -> list[tuple[MethodResult, MethodResult]]:
     """Each method with the one that it is compared against."""
     if baseline is not None:
-        bases = [method for method in methods if method.is_named(baseline)]
+        bases = [method for method in methods if baseline in method.names]
         return [(b, a) for a in bases for b in methods if b is not a and a.can_be_paired(b)]
     couples = []
     for place, b in enumerate(methods):

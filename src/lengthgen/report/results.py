@@ -10,6 +10,7 @@ from lengthgen import stats
 from lengthgen.errors import InputError, suggest
 from lengthgen.metrics import METRICS, describe_metric, is_metric
 from lengthgen.store.folders import StudyFolder
+from lengthgen.store.method_names import MethodNames
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_records import LengthScores, LogEntry, RunScores, RunStatus
 from lengthgen.store.study_records import MethodRecord
@@ -67,9 +68,10 @@ class MethodResult:
         """The lengths that every counted run has. Verdicts use no others."""
         self.all_lengths = sorted({*self.lengths, *(n for run in runs for n, second in run.scores.cells if not second)})
 
-    def is_named(self, name: str | None) -> bool:
-        """Whether this is its name, or that of the method in the study file that it was made of."""
-        return bool(name) and name in (self.name, self.record.swept_from)
+    @property
+    def names(self) -> list[str]:
+        """Every name that picks it."""
+        return MethodNames(self.name, self.record.swept_from or self.name, self.record.suite).picking()
 
     def can_be_paired(self, other: "MethodResult") -> bool:
         return self.record.suite == other.record.suite and self.record.has_same_task(other.record)
@@ -160,7 +162,7 @@ class StudyResult:
         """Keep the named methods in that order, and the baseline. A name picks as it does for `run`."""
         known: dict[str, list[MethodResult]] = {}
         for method in self.methods:
-            for name in filter(None, (method.name, method.record.swept_from, method.record.suite)):
+            for name in method.names:
                 known.setdefault(name, []).append(method)
         for name in [*([] if names is None else names or [""]), *([] if baseline is None else [baseline])]:
             if name not in known:
@@ -199,7 +201,7 @@ class StudyResult:
                 f"The trials of {', '.join(self.awaited)} have not yet chosen their settings. `lengthgen status` "
                 "shows them; if none is queued or running, run the study again."
             )
-        bases = [method for method in self.methods if method.is_named(self.baseline)]
+        bases = [method for method in self.methods if self.baseline in method.names]
         if bases and (apart := [each.name for each in self.methods if not any(map(each.can_be_paired, bases))]):
             notes.append(f"{', '.join(apart)} cannot be compared with {self.baseline}, which has other tests.")
         for method in self.methods:

@@ -16,7 +16,7 @@ from lengthgen.store.study_records import INHERITED_CHOICE, StartRecord, Trainin
 from lengthgen.tasks import TASKS, DataSource, Task
 from lengthgen.training.checkpoints import read_tensors
 
-_FREE_KEYS = {"dropout", "query_noise", "embedding_std", "init_gain", "init_std", "query_gain", "orthogonal", "loops"}
+FREE_KEYS = {"dropout", "query_noise", "embedding_std", "init_gain", "init_std", "query_gain", "orthogonal", "loops"}
 """The `[model]` keys that leave the meaning of trained weights as it is."""
 OTHER_DATA = "those weights were trained on another corpus or split, which may hold the text that is scored"
 
@@ -26,10 +26,10 @@ def source_name(training: TrainingSpec, init_seed: int) -> str | None:
     return training.train.start_from and training.train.start_from.replace("{seed}", str(init_seed))
 
 
-def source_method(training: TrainingSpec) -> str | None:
-    """The method of the same study whose runs these start from, if any."""
-    start = training.train.start_from or ""
-    return start.removeprefix("method:") if start.startswith("method:") else None
+def source_method(start_from: Any) -> str | None:
+    """The method of the same study that `train.start_from` names, if any."""
+    named = isinstance(start_from, str) and start_from.startswith("method:")
+    return start_from.removeprefix("method:") if named else None
 
 
 def require_same_kind(source: TrainingRecord, training: TrainingSpec, task: DataSource, name: str) -> None:
@@ -104,7 +104,7 @@ def _may_have_seen_tests(source: TrainingRecord, training: TrainingRecord) -> bo
 def _require_same_model(source: TrainingRecord, training: TrainingSpec, name: str) -> None:
     defaults, now = ModelConfig().model_dump(mode="json"), training.record().model
     for key, value in (defaults | source.model).items():
-        if key not in _FREE_KEYS and _unplaced(value) != _unplaced(wanted := now.get(key)):
+        if key not in FREE_KEYS and _unplaced(value) != _unplaced(wanted := now.get(key)):
             raise InputError(f"{name} has model.{key} = {value}, not {wanted}. Only its positions may change.")
 
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from lengthgen.attention import Encoding, Pattern, Shape, Weighting
 from lengthgen.devices import seeded
+from lengthgen.model import ModelConfig
 from lengthgen.model.layers import acts_on_input
 from lengthgen.options import leaves
 from lengthgen.runs.choices import unread_keys
@@ -79,13 +80,16 @@ def _choice_warnings(method: Method) -> Iterator[str]:
 
 
 def _training_warnings(method: Method) -> Iterator[str]:
-    train, tokens = method.training.train, method.training.sizes.train_tokens
+    model, train, tokens = method.training.model, method.training.train, method.training.sizes.train_tokens
     options = [leaf for choice in method.attention.choices() for leaf in leaves(choice.dump())]
     sized = [key[-1] for key, value in options if (key[-1], value) in _defaults_for(tokens)]
     if sized and method.training.task.dump().get("spaces"):
         yield f"task.spaces may make {tokens:,} tokens, which {sized[0]} follows. Most inputs are shorter: set it"
-    if (body := method.training.body) is not None and (keys := unread_keys(method.training.model, body)):
+    if (body := method.training.body) is not None and (keys := unread_keys(model, body)):
         yield f"{body.kind} does not take {', '.join(keys)} from [model], where that so has no effect"
+    for key in ("init_std", "init_gain"):
+        if body and getattr(model, key) not in (ModelConfig.model_fields[key].default, body.dump().get(key)):
+            yield f"model.{key} reaches only the output head, since {body.kind} makes its own first weights"
     if train.examples is not None:
         used = max(train.examples // train.batch_size, 1) * train.batch_size
         if abs(used - train.examples) > 0.01 * train.examples:

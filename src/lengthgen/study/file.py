@@ -4,18 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, Self
 
 from lengthgen import recipes
 from lengthgen.errors import InputError, shorten, suggest, under
-from lengthgen.options import Key, OptionTable, check_keys, has, leaves, merge, nest, parse_toml, plain, read_override
+from lengthgen.options import Key, OptionTable, check_keys, has, merge, nest, parse_toml, plain, read_override
+from lengthgen.store.method_names import MethodNames, name_on
 from lengthgen.store.study_records import TuningRecord
 from lengthgen.study.seeds import read_seeds
 from lengthgen.study.slurm_config import SlurmConfig
 from lengthgen.study.suite import NO_SUITE, SuiteEntry, check_named_table, read_suite
-from lengthgen.study.sweeps import MOST_METHODS, Grid, Point, changed, expand_sweep
+from lengthgen.study.sweeps import MOST_METHODS, Point, changed, expand_sweep
 from lengthgen.study.tune_config import VARIABLE, TuneConfig
 from lengthgen.textfiles import is_utf8, open_text
 
@@ -55,7 +56,14 @@ class MethodDraft:
     def setter_of(self, key: Key) -> Key:
         """The method or the suite's entry that sets a key, or nothing if neither does."""
         places = {("methods", self.written_as): self.own, ("suite", self.entry.name): self.entry.table}
-        return next((place for place, table in places.items() if has(table, key)), ())
+        return next((place for place, table in places.items() if _sets(table, key)), ())
+
+
+def _sets(table: Any, key: Key) -> bool:
+    """Whether a table holds a key. A bare kind counts as a table."""
+    if isinstance(table, str) and key == ("kind",):
+        return True
+    return not key or (isinstance(table, dict) and key[0] in table and _sets(table[key[0]], key[1:]))
 
 
 @dataclass
@@ -73,6 +81,15 @@ class StudyFile:
     """What the user should know about how the file was read."""
     table: OptionTable = field(default_factory=dict)
     """All its keys with the overrides applied, from which it can be read again."""
+
+    def names(self, method: str) -> MethodNames:
+        draft = self.methods[method]
+        return MethodNames(method, draft.written_as, draft.entry.name)
+
+    def before(self, method: str) -> dict[str, str]:
+        """The methods that this one may start from, by their names within its entry of the suite."""
+        earlier = map(self.names, takewhile(lambda name: name != method, self.methods))
+        return {each.within_entry: each.full for each in earlier if each.entry == self.methods[method].entry.name}
 
     @contextmanager
     def blame(self, draft: MethodDraft | None = None) -> Iterator[None]:
@@ -168,6 +185,8 @@ def _read_methods(study: StudyFile, written: OptionTable, table: OptionTable) ->
     shared = {key: value for key, value in table.items() if key not in _OF_THE_STUDY}
     seeds = read_seeds(table.get("seeds", 3))
     suite, runs = read_suite(table, written), 0
+    for entry in (entry for entry in suite if entry.name and "suite" in written and entry.name not in written["suite"]):
+        study.notices.append(f'an override adds the entry "{entry.name}" to the suite')
     for entry, (name, own) in product(suite, methods.items()):
         with under(f"methods.{name}"):
             check_named_table(name, own, '{ encoding = "rope" }')
@@ -192,7 +211,7 @@ def _read_methods(study: StudyFile, written: OptionTable, table: OptionTable) ->
 def _expand(draft: MethodDraft) -> dict[str, MethodDraft]:
     """Make a draft for each method that a sweep makes of this one, and check its `tune`."""
     with under("sweep"):
-        points = expand_sweep(draft.entry.method_name(draft.written_as), draft.table.get("sweep", {}))
+        points = expand_sweep(name_on(draft.written_as, draft.entry.name), draft.table.get("sweep", {}))
         swept = next(iter(points.values()))
         check_keys((key.partition(".")[0] for key in swept), VARIABLE)
     if not isinstance(caption := draft.table.get("caption", ""), str):
@@ -207,21 +226,3 @@ def _expand(draft: MethodDraft) -> dict[str, MethodDraft]:
         name: replace(draft, table=changed(draft.table, point), swept=point, tune=tune)
         for name, point in points.items()
     }
-
-
-def kept_values(study: StudyFile) -> list[str]:
-    """Write a notice for each method or entry of the suite whose own setting, or whose sweep, outranks an override."""
-    notices = []
-    for draft in study.methods.values():
-        name = draft.written_as
-        swept = {".".join(key) for key, _ in leaves(draft.table.get("sweep", {}))}
-        tuned = Grid(draft.tune.space).axes if draft.tune else {}
-        for key in (key for key, _ in leaves(study.overrides) if key[0] not in ("seeds", "methods")):
-            keeper = ("methods", name) if ".".join(key) in swept else draft.setter_of(key)
-            if keeper and ".".join(key) not in tuned:
-                notices.append(f"{'.'.join(keeper)} keeps its own {'.'.join(key)}")
-        for dotted in tuned:
-            key = tuple(dotted.split("."))
-            if draft.setter_of(key) or has(study.overrides, key):
-                notices.append(f"methods.{name} tunes {dotted}, so the value that is set for it is not used")
-    return list(dict.fromkeys(notices))

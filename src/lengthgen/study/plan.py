@@ -36,7 +36,8 @@ from lengthgen.store.records import dump_record
 from lengthgen.store.run_records import RunStatus
 from lengthgen.store.study_records import TRACKING, MethodRecord, RunEntry, StartRecord, StudyManifest
 from lengthgen.study.differences import imports_difference, training_difference
-from lengthgen.study.file import MethodDraft, StudyFile, kept_values
+from lengthgen.study.file import MethodDraft, StudyFile
+from lengthgen.study.outranked import kept_values
 from lengthgen.study.plugin_checker import PluginChecker, Verdict
 from lengthgen.study.seeds import require_fresh
 from lengthgen.study.sizing import MethodReader, UnsizedMethod, share_windows, sized_for, tracking_warnings
@@ -86,10 +87,10 @@ class StudyPlan:
         self._verdicts: dict[str, Verdict] = {}
         chosen = select_methods(study, only)
         stored = self._read_stored(chosen)
-        all_unsized = self._reader.read_all(chosen)
+        all_unsized = self._reader.read_all(chosen, stored)
         share_windows(all_unsized, stored)
         self._require_same_study(all_unsized, stored)
-        self._keys = {name: digest(unsized.training.identity()) for name, unsized in all_unsized.items()}
+        self._keys = {name: _training_key(unsized) for name, unsized in all_unsized.items()}
         """A digest of each method's training. Methods with the same one share their runs."""
         self._stack_sizes = {
             self._keys[name]: each.training.train.stack for name, each in reversed(all_unsized.items())
@@ -228,7 +229,8 @@ class StudyPlan:
         differs = partial(training_difference, unsized, origin=self.study.origin)
         if name in stored and (difference := differs(stored[name], ignored=TRACKING)):
             raise self._different(f'method "{name}" was trained with {difference}')
-        twin = stored.get(name) or next((e for e in stored.values() if not differs(e)), None)
+        alike = (each for each in stored.values() if _source_entry(unsized) in (None, each.suite) and not differs(each))
+        twin = stored.get(name) or next(alike, None)
         if twin is not None:
             stem, bounds = twin.stem, sized_for(twin)
         else:
@@ -278,10 +280,10 @@ class StudyPlan:
             return []
         config = sound_config(run) if run.holds_results() else None
         needed = config is None or config.start is None
-        if (source := source_method(training)) is not None:
-            source = self.study.methods[method].entry.method_name(source)
+        if (source := source_method(training.train.start_from)) is not None:
             with under("train.start_from"):
-                own = self.folder.run(self._run_of(source, method, entry))
+                source = self._source_of(method, source)
+                own = self.folder.run(self._run_of(source, entry))
                 require_same_kind(self.records[source].setup, training, task, source)
             if needed and not own.weights.exists():
                 if source in self._trainings and method not in self.awaiting:
@@ -299,13 +301,16 @@ class StudyPlan:
         assert planned.start is not None
         return planned.start.notes
 
-    def _run_of(self, source: str, method: str, entry: RunEntry) -> str:
-        """The run of the method `source` that has the seeds of this entry."""
-        names = list(self.study.methods)
+    def _source_of(self, method: str, source: str) -> str:
+        """The full name of the method that this one starts from."""
         if self.study.methods[method].tune is not None:
             raise InputError("a method that starts from another cannot be tuned. Set tune = false in it.")
-        if source not in (earlier := names[: names.index(method)]):
+        if source not in (earlier := self.study.before(method)):
             raise InputError(f'no method "{source}" stands before this one. {suggest(source, earlier)}')
+        return earlier[source]
+
+    def _run_of(self, source: str, entry: RunEntry) -> str:
+        """The run of the method `source` that has the seeds of this entry."""
         for own in self.records[source].runs if source in self.records else []:
             if (own.init_seed, own.data_seed) == (entry.init_seed, entry.data_seed):
                 return own.run
@@ -348,6 +353,17 @@ class StudyPlan:
                         self._warnings += [warning] * (warning not in self._warnings)
 
 
+def _source_entry(method: UnsizedMethod) -> str | None:
+    """The entry of the suite in which a method finds the one that it starts from, if it starts from one."""
+    return None if source_method(method.training.train.start_from) is None else method.draft.entry.name
+
+
+def _training_key(method: UnsizedMethod) -> str:
+    """A digest of a method's training. "method:NAME" means other weights on each entry, so the entry is part of it."""
+    identity, entry = method.training.identity(), _source_entry(method)
+    return digest([identity, entry] if entry else identity)
+
+
 def _described(record: MethodRecord, draft: MethodDraft, stored: MethodRecord | None) -> MethodRecord:
     """Add what the study file says of a method. One that was tuned stays so, even if the file now names its values."""
     tuning = draft.tuning or (stored.tuning if stored else None)
@@ -371,8 +387,8 @@ def select_methods(study: StudyFile, only: Sequence[str] | None) -> list[str]:
     """List the methods that `only` names. A name picks one, all that are made of one, or all on one task."""
     if only is None:
         return list(study.methods)
-    picks = {name: [name, draft.written_as, draft.entry.name] for name, draft in study.methods.items()}
-    known = dict.fromkeys(filter(None, chain(study.methods, *picks.values())))
+    picks = {name: study.names(name).picking() for name in study.methods}
+    known = dict.fromkeys(chain(study.methods, *picks.values()))
     for name in only or [""]:
         if name not in known:
             raise InputError(f'{study.label} has no method "{name}". {suggest(name, known)}')

@@ -11,6 +11,7 @@ from lengthgen.devices import Hardware
 from lengthgen.errors import InputError, under
 from lengthgen.evaluation import EvalConfig, Evaluator, evaluator_for
 from lengthgen.ids import InputBounds
+from lengthgen.options import has
 from lengthgen.runs.limits import check_batches, check_model, check_tests
 from lengthgen.runs.spec import TrainingSpec
 from lengthgen.store.files import digest
@@ -43,25 +44,25 @@ class MethodReader:
         self.repairs: list[str] = []
         self._opened: dict[str, tuple[DataSource, dict[str, Any]]] = {}
 
-    def read_all(self, chosen: list[str]) -> dict[str, UnsizedMethod]:
+    def read_all(self, chosen: list[str], stored: dict[str, MethodRecord]) -> dict[str, UnsizedMethod]:
         """Read every method, since all have a say in the sizes that they share. A fault stops only a chosen one."""
         found = {}
         for name, draft in self.study.methods.items():
             try:
                 with self.study.blame(draft):
-                    found[name] = self._read(draft)
+                    found[name] = self._read(draft, self._validates(draft, stored))
             except InputError as error:
                 if name in chosen:
                     raise
                 self.notices.append(f"{name} was not asked for, and could not run: {error}")
         return found
 
-    def _read(self, draft: MethodDraft) -> UnsizedMethod:
+    def _read(self, draft: MethodDraft, validates: bool) -> UnsizedMethod:
         training, device = TrainingSpec.read(draft.table, self.study.origin), self.hardware.device
         with under("eval"):
             config = EvalConfig.read(draft.table.get("eval", {}))
         # Pairs that choose any method's settings stay out of every method's tests, which so remain the same.
-        if draft.validation is not None or (issubclass(training.task.cls, Pairs) and self._chooses()):
+        if draft.validation is not None or (issubclass(training.task.cls, Pairs) and validates):
             training = training.with_validation()
         check_model(training, device)
         task, data = self._open(training)
@@ -95,9 +96,13 @@ class MethodReader:
         scored = tests if draft.validation is None or tuning is None else tuning
         return UnsizedMethod(draft, replace(training, data=data), scored.config, task, train, test)
 
-    def _chooses(self) -> bool:
-        """Whether any method looks at validation examples."""
-        drafts = self.study.methods.values()
+    def _validates(self, method: MethodDraft, stored: dict[str, MethodRecord]) -> bool:
+        """Whether any method on the same entry of the suite looks at validation examples, or has kept some aside."""
+        entry = method.entry.name
+        kept = any(each.suite == entry and each.setup.task.get("validation") for each in stored.values())
+        if entry and kept and not has(method.table, ("task", "validation")):
+            return True
+        drafts = [draft for draft in self.study.methods.values() if draft.entry.name == entry]
         trains = [draft.table["train"] for draft in drafts if isinstance(draft.table.get("train"), dict)]
         return any(draft.tune for draft in drafts) or any(train.get("select") for train in trains)
 
@@ -128,14 +133,17 @@ def _tuning_evaluator(draft: MethodDraft, task: DataSource, config: EvalConfig, 
 
 
 def share_windows(methods: dict[str, UnsizedMethod], stored: dict[str, MethodRecord]) -> None:
-    """Give the methods on one corpus the same windows, whatever lengths each asks for."""
-    contexts: dict[str, int] = {}
+    """Give the methods on one corpus and one entry of the suite the same windows, whatever lengths each asks for."""
+    contexts: dict[tuple[str, str], int] = {}
     on_text = [method for method in methods.values() if isinstance(method.task, Text)]
-    known = [(each.setup.data, each.eval["context"]) for each in stored.values() if each.metric == "perplexity"]
-    for data, context in known + [(method.training.data, method.eval.context) for method in on_text]:
-        contexts[data["digest"]] = max(contexts.get(data["digest"], 0), context)
-    for method in on_text:
-        method.eval = method.eval.model_copy(update={"context": contexts[method.training.data["digest"]]})
+    keys = [(method.training.data["digest"], method.draft.entry.name) for method in on_text]
+    for each in (each for each in stored.values() if each.metric == "perplexity"):
+        key = each.setup.data["digest"], each.suite
+        contexts[key] = max(contexts.get(key, 0), each.eval["context"])
+    for key, method in zip(keys, on_text, strict=True):
+        contexts[key] = max(contexts.get(key, 0), method.eval.context or 0)
+    for key, method in zip(keys, on_text, strict=True):
+        method.eval = method.eval.model_copy(update={"context": contexts[key]})
 
 
 def sized_for(record: MethodRecord) -> InputBounds:

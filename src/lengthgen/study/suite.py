@@ -14,9 +14,6 @@ class SuiteEntry(NamedTuple):
     name: str
     table: OptionTable
 
-    def method_name(self, written: str) -> str:
-        return f"{written} on {self.name}" if self.name else written
-
 
 NO_SUITE = SuiteEntry("", {})
 

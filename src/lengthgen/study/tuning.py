@@ -12,7 +12,9 @@ from statistics import fmean
 from lengthgen.devices import Hardware
 from lengthgen.errors import InputError
 from lengthgen.metrics import METRICS
+from lengthgen.options import has, leaves
 from lengthgen.runs.measuring import is_complete
+from lengthgen.runs.starting import FREE_KEYS, source_method
 from lengthgen.store.folders import StudyFolder, trial_path
 from lengthgen.store.run_records import LengthScores
 from lengthgen.store.study_records import MethodRecord, StudyManifest, Trial, TrialRun, TuningRecord
@@ -20,7 +22,7 @@ from lengthgen.study.file import MethodDraft, StudyFile
 from lengthgen.study.plan import StudyPlan, different_study, select_methods
 from lengthgen.study.seeds import read_seeds
 from lengthgen.study.stored import StoredStudy
-from lengthgen.study.sweeps import name_at
+from lengthgen.study.sweeps import Point, changed, name_at
 
 _VALIDATION = {"split": "validation", "second_lengths": None, "certify": False, "diagnostics": False}
 Cells = dict[int, LengthScores]
@@ -60,6 +62,9 @@ class Tuner:
                 methods[name] = draft.at(self._choices[name].values, tuning=self._choices[name])
             elif draft.tune is not None:
                 methods[name] = draft.at(draft.tune.points()[0])
+            elif source := source_method(dict(leaves(draft.table)).get(("train", "start_from"))):
+                earlier = self._asked.before(name).get(source)
+                methods[name] = draft.at(_inherited(draft, methods[earlier])) if earlier else draft
         return replace(self._asked, methods=methods)
 
     def plan_trials(self, hardware: Hardware) -> StudyPlan:
@@ -128,6 +133,19 @@ class Tuner:
             self.failures |= {run: status.detail or status.state for run, status in (blocking or troubles).items()}
             return None
         return TuningRecord(_asked(draft), record.eval["lengths"], trials, ranks.index(min(ranks)))
+
+
+def _inherited(draft: MethodDraft, source: MethodDraft) -> Point:
+    """The tuned `[model]` values that a method must share with the one that it starts from, and does not set."""
+    values = leaves(changed({}, source.tuned))
+    shared = {
+        ".".join(key): value for key, value in values if key[0] == "model" and not FREE_KEYS.intersection(key[1:2])
+    }
+    return {
+        key: value
+        for key, value in shared.items()
+        if key not in draft.swept and not has(draft.own, tuple(key.split(".")))
+    }
 
 
 def _asked(draft: MethodDraft) -> dict[str, object]:

@@ -83,6 +83,9 @@ def leaves(table: OptionTable, above: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 def has(table: Any, key: Key) -> bool:
+    """Whether a nested table holds a key. A bare kind counts as a table."""
+    if isinstance(table, str) and key == ("kind",):
+        return True
     return not key or (isinstance(table, dict) and key[0] in table and has(table[key[0]], key[1:]))
 
 

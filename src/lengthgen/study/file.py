@@ -56,14 +56,7 @@ class MethodDraft:
     def setter_of(self, key: Key) -> Key:
         """The method or the suite's entry that sets a key, or nothing if neither does."""
         places = {("methods", self.written_as): self.own, ("suite", self.entry.name): self.entry.table}
-        return next((place for place, table in places.items() if _sets(table, key)), ())
-
-
-def _sets(table: Any, key: Key) -> bool:
-    """Whether a table holds a key. A bare kind counts as a table."""
-    if isinstance(table, str) and key == ("kind",):
-        return True
-    return not key or (isinstance(table, dict) and key[0] in table and _sets(table[key[0]], key[1:]))
+        return next((place for place, table in places.items() if has(table, key)), ())
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Reads each method of a study, opens its task, and works out how large its inputs are."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
@@ -50,19 +51,19 @@ class MethodReader:
         for name, draft in self.study.methods.items():
             try:
                 with self.study.blame(draft):
-                    found[name] = self._read(draft, self._validates(draft, stored))
+                    found[name] = self._read(draft, stored)
             except InputError as error:
                 if name in chosen:
                     raise
                 self.notices.append(f"{name} was not asked for, and could not run: {error}")
         return found
 
-    def _read(self, draft: MethodDraft, validates: bool) -> UnsizedMethod:
+    def _read(self, draft: MethodDraft, stored: dict[str, MethodRecord]) -> UnsizedMethod:
         training, device = TrainingSpec.read(draft.table, self.study.origin), self.hardware.device
         with under("eval"):
             config = EvalConfig.read(draft.table.get("eval", {}))
         # Pairs that choose any method's settings stay out of every method's tests, which so remain the same.
-        if draft.validation is not None or (issubclass(training.task.cls, Pairs) and validates):
+        if draft.validation is not None or (issubclass(training.task.cls, Pairs) and self._validates(draft, stored)):
             training = training.with_validation()
         check_model(training, device)
         task, data = self._open(training)
@@ -134,16 +135,16 @@ def _tuning_evaluator(draft: MethodDraft, task: DataSource, config: EvalConfig, 
 
 def share_windows(methods: dict[str, UnsizedMethod], stored: dict[str, MethodRecord]) -> None:
     """Give the methods on one corpus and one entry of the suite the same windows, whatever lengths each asks for."""
-    contexts: dict[tuple[str, str], int] = {}
-    on_text = [method for method in methods.values() if isinstance(method.task, Text)]
-    keys = [(method.training.data["digest"], method.draft.entry.name) for method in on_text]
-    for each in (each for each in stored.values() if each.metric == "perplexity"):
-        key = each.setup.data["digest"], each.suite
-        contexts[key] = max(contexts.get(key, 0), each.eval["context"])
-    for key, method in zip(keys, on_text, strict=True):
-        contexts[key] = max(contexts.get(key, 0), method.eval.context or 0)
-    for key, method in zip(keys, on_text, strict=True):
-        method.eval = method.eval.model_copy(update={"context": contexts[key]})
+    groups = defaultdict(list)
+    for method in methods.values():
+        if isinstance(method.task, Text):
+            groups[method.training.data["digest"], method.draft.entry.name].append(method)
+    on_text = [each for each in stored.values() if each.metric == "perplexity"]
+    for key, group in groups.items():
+        kept = [each.eval["context"] for each in on_text if (each.setup.data["digest"], each.suite) == key]
+        context = max(kept + [method.eval.context or 0 for method in group])
+        for method in group:
+            method.eval = method.eval.model_copy(update={"context": context})
 
 
 def sized_for(record: MethodRecord) -> InputBounds:

@@ -137,14 +137,11 @@ class Tuner:
 
 def _inherited(draft: MethodDraft, source: MethodDraft) -> Point:
     """The tuned `[model]` values that a method must share with the one that it starts from, and does not set."""
-    values = leaves(changed({}, source.tuned))
-    shared = {
-        ".".join(key): value for key, value in values if key[0] == "model" and not FREE_KEYS.intersection(key[1:2])
-    }
     return {
-        key: value
-        for key, value in shared.items()
-        if key not in draft.swept and not has(draft.own, tuple(key.split(".")))
+        dotted: value
+        for key, value in leaves(changed({}, source.tuned))
+        if key[0] == "model" and not FREE_KEYS.intersection(key[1:2])
+        if (dotted := ".".join(key)) not in draft.swept and not has(draft.own, key)
     }
 
 

@@ -109,6 +109,13 @@ def test_a_method_that_recalls_more_and_is_not_chosen_is_named(stock):
     assert said.endswith("yarn recalls 100% at 128 tokens, against 0%, but costs 0.30 nats more.")
 
 
+@pytest.mark.parametrize(("loss", "words"), [(2.9, "it gains +0.100 (+0.100"), (3.1, "its loss is +0.100 (+0.100")])
+def test_a_loss_above_truncations_is_not_called_a_gain(loss, words):
+    losses = {"stock": BREAKS, "truncate": HOLDS, "yarn": [3.5, 3.0, 3.0, loss]}
+    said = verdict_on(losses, {"stock": FORGETS, "truncate": FORGETS, "yarn": RECALLS})["Best method"]
+    assert said.startswith(f"yarn. At 128 tokens {words}")
+
+
 def test_a_method_that_was_judged_at_each_inputs_length_is_used_so():
     probe = probe_of({"stock": BREAKS, "truncate": HOLDS, "dynamic": [3.5, 3.0, 3.0, 2.0]})
     probe.record.methods["dynamic"] = ExtensionRecord({"factor": 1.0}, True, True, None)

@@ -152,10 +152,13 @@ def _best(probe: ProbeResult, chosen: str, recall: Recall | None) -> str:
         measured = "No extension does better overall" if others else "No extension was measured"
         return f"Nothing beats truncation, which keeps the last {probe.trained:,} tokens. {measured}.{caveat}"
     gain, lead = probe.gain(chosen, longest), None
-    text = f"{chosen}. At {longest:,} tokens it gains {signed(gain)} nats over truncation"
+    change = f"it gains {signed(gain)} nats over truncation"
+    if gain is not None and gain.value < 0:
+        change = f"its loss is {signed(Interval(-gain.value, -gain.high, -gain.low))} nats above truncation's"
+    text = f"{chosen}. At {longest:,} tokens {change}"
     if at_longest is not None:
         scores = (at_longest.score(name, longest) for name in (chosen, "stock"))
-        text += ", and recalls {:.0%}, against {:.0%} for the stock model".format(*scores)
+        text += ". It recalls {:.0%}, against {:.0%} for the stock model".format(*scores)
         lead = at_longest.lead(chosen, "truncate" if ("truncate", longest) in at_longest.scores else "stock", longest)
     text += "." if probe.record.methods[chosen].sees_all else ". It stays fluent, but forgets what has left its window."
     if not (_clear(gain) or _clear(lead)):

@@ -1,11 +1,12 @@
 """`lg.extend` on Pythia-70m, beside a plain transformers forward pass.
 
-Usage: python benchmarks/pretrained.py [speed] [memory] [agreement]
+Usage: python benchmarks/pretrained.py [speed] [memory] [generation] [agreement]
 
 Timed passes project only the last token onto the vocabulary. All logits would add the same time to every method.
 """
 
 import sys
+import time
 from contextlib import nullcontext
 from functools import partial
 
@@ -20,6 +21,7 @@ from lengthgen.probe.passages import select
 from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 MODEL = "EleutherAI/pythia-70m"
+WINDOW = 256
 
 
 def load(length):
@@ -37,13 +39,41 @@ def loss(model, tokens, method=None, targets=1):
 def speed():
     """The self-check is part of the time."""
     model, tokens = load(8192)
-    times = race({name: partial(loss, model, tokens, name) for name in (None, "stock", "self-extend", "rerope")}, 3)
+    names = (None, "stock", "self-extend", "rerope", "dual-chunk")
+    times = race({name: partial(loss, model, tokens, name) for name in names}, 3)
     rows = [[name or "plain", f"{seconds:.2f}", f"{seconds / times[None]:.2f}"] for name, seconds in times.items()]
     print_table(["8,192 tokens", "seconds", "× plain"], rows)
 
 
 def memory():
     print_table(["32,768 tokens", "peak GB"], [[name, in_new_process("--peak", name)] for name in EXTENSIONS.kinds])
+
+
+def generation():
+    names = ("stock", "window", "blockwise", "sinks", "lm-infinite")
+    header = ["MB at 2 windows", "MB at 20", "tokens a second", "likeliest tokens as without a cache"]
+    print_table([f"A window of {WINDOW}", *header], [[name, in_new_process("--generate", name)] for name in names])
+
+
+def generate(method):
+    """Sample 20 windows of text, and print the cells of its row. Greedy text would soon repeat itself."""
+    model, prompt = load(15)
+    model.generation_config.eos_token_id = None
+    count, likeliest, sizes = 20 * WINDOW, [], []
+
+    def watch(_, scores):
+        likeliest.append(int(scores.argmax()))
+        sizes.append(resident_megabytes("VmRSS"))
+        return scores
+
+    torch.manual_seed(0)
+    with lg.extend(model, method, length=prompt.shape[1] + count, train_length=WINDOW):
+        started = time.perf_counter()
+        text = model.generate(prompt, max_new_tokens=count, do_sample=True, logits_processor=[watch])
+        rate = count / (time.perf_counter() - started)
+        uncached = model(text[:, :-1], use_cache=False, logits_to_keep=count).logits[0].argmax(-1)
+    same = int((uncached == torch.tensor(likeliest)).sum())
+    print(f"{sizes[2 * WINDOW]:.0f} | {sizes[-1]:.0f} | {rate:.0f} | {same:,} of {count:,}")
 
 
 def agreement():
@@ -66,7 +96,10 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--peak"]:
         loss(*load(32768), sys.argv[2], 256)
         print(f"{resident_megabytes() / 1000:.2f}")
+    elif sys.argv[1:2] == ["--generate"]:
+        generate(sys.argv[2])
     else:
         print_machine()
-        for part in sys.argv[1:] or ["speed", "memory", "agreement"]:
-            {"speed": speed, "memory": memory, "agreement": agreement}[part]()
+        parts = {"speed": speed, "memory": memory, "generation": generation, "agreement": agreement}
+        for part in sys.argv[1:] or parts:
+            parts[part]()

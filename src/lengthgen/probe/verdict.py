@@ -154,7 +154,8 @@ def _best(probe: ProbeResult, chosen: str, recall: Recall | None) -> str:
     gain, lead = probe.gain(chosen, longest), None
     change = f"it gains {signed(gain)} nats over truncation"
     if gain is not None and gain.value < 0:
-        change = f"its loss is {signed(Interval(-gain.value, -gain.high, -gain.low))} nats above truncation's"
+        excess = probe.saving(("truncate", longest), (chosen, longest))
+        change = f"its loss is {signed(excess)} nats above truncation's"
     text = f"{chosen}. At {longest:,} tokens {change}"
     if at_longest is not None:
         scores = (at_longest.score(name, longest) for name in (chosen, "stock"))

@@ -92,8 +92,11 @@ class PromptWriter:
         return self.encode(f"\n{question.lead}" if question.lead else f"\n\nQuestion: {question.text}\nAnswer:")
 
     def budget(self, question: Question) -> int:
+        """The most tokens of an answer. In a chat, several items may come as a numbered list of whole lines."""
         sizes = [len(self.encode(f", {reference}")) for reference in question.references]
-        return (max(sizes) if question.task == OWN else sum(sizes)) + question.spare
+        if question.task == OWN:
+            return max(sizes) + question.spare
+        return sum(sizes) + question.spare * (2 if self.frame.is_chat and len(sizes) > 1 else 1)
 
     def room(self, questions: list[Question], length: int) -> int:
         """The tokens of context that leave room within `length` for any of the questions and its answer."""

@@ -38,6 +38,8 @@ _SPARE = 6
 """The tokens of an answer, for each item, that are no part of it."""
 _LINE = "Code for {}"
 """A code follows its key directly, since a very small model can match nothing farther back."""
+_COPY = 'Copy the line that starts with "{}", with its five-digit number.'
+"""Asked what the code is, a small instruct model often explains the word."""
 
 
 class _Facts(NamedTuple):
@@ -79,7 +81,8 @@ def _facts(name: str, rng: Generator, keys: int, tasks: list[str]) -> _Facts:
     codes = {nouns.pop(): numbers.pop() for _ in range(keys)}
     lines, questions = [f"{_LINE.format(noun)} {code}." for noun, code in codes.items()], []
     for noun, code in codes.items():
-        questions += question("keys", f"What is the code for {noun}?", _LINE.format(noun), [code])
+        lead = _LINE.format(noun)
+        questions += question("keys", _COPY.format(lead), lead, [code])
     one, other = rng.permutation(list(codes))[:2]
     both = f"{one} and {other}"
     questions += question(

@@ -1,0 +1,54 @@
+"""The built-in tasks as a small instruct model from the hub takes them."""
+
+import pytest
+
+from lengthgen.errors import InputError
+from lengthgen.pretrained.answering import ContextReader, Request
+from lengthgen.pretrained.loading import load_pretrained
+from lengthgen.pretrained.methods import EXTENSIONS
+from lengthgen.pretrained.self_check import SelfCheck
+from lengthgen.probe.chat import frame_of
+from lengthgen.probe.passages import select
+from lengthgen.probe.quiz import PromptWriter
+from lengthgen.probe.tasks import quizzes
+from lengthgen.tasks.text.tokenizers import HFTokenizer
+
+pytestmark = pytest.mark.hub
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    try:
+        model, tokenizer = load_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", "cpu", "fp32", False)
+    except InputError as error:
+        if "hub" not in str(error):
+            raise
+        pytest.skip(str(error))
+    frame = frame_of(tokenizer, True)
+    return model, PromptWriter(HFTokenizer(tokenizer.backend_tokenizer), frame)
+
+
+def test_it_answers_keys_with_a_code_and_not_in_prose(loaded):
+    model, writer = loaded
+    filler = select("sample", "text", writer.tokenizer, 1025, 8).documents[4][0].tokens.tolist()
+    _, quiz, _ = quizzes(writer, filler, 1024, 505, True)
+    asked, decode = quiz.questions[:8:2], writer.tokenizer.decode
+    requests = [Request(writer.ending(one), len(writer.encode(" 12345")), lambda _: False) for one in asked]
+    context = writer.frame.head + quiz.context(writer.room(quiz.questions, 1024))
+    stock = EXTENSIONS.choose({"kind": "stock"}).build(8192, 8192)
+    outputs = ContextReader(SelfCheck(model), []).ask(stock, context, requests, False).outputs
+    assert [decode(output).strip().isdigit() for output in outputs] == [True] * 4
+    assert sum(one.score(decode(output)) for one, output in zip(asked, outputs, strict=True)) >= 3
+
+
+@pytest.mark.parametrize("trial", range(5))
+def test_an_answer_has_room_to_list_whole_lines(loaded, trial):
+    _, writer = loaded
+    quiz = next(quizzes(writer, writer.encode(" so") * 1024, 1024, trial, False))
+    lines = writer.tokenizer.decode(quiz.context(1024)).split("\n")
+    lists = [question for question in quiz.questions if len(question.references) > 1]
+    assert [question.task for question in lists] == ["queries", "values", "variables"]
+    for question in lists:
+        copied = [next(line for line in lines if reference in line) for reference in question.references]
+        answer = ":\n" + "".join(f"\n{number}. {line}" for number, line in enumerate(copied, 1))
+        assert len(writer.encode(answer)) <= writer.budget(question), answer

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.pretrained.self_check import SelfCheck
-from lengthgen.probe import verdict
+from lengthgen.probe import tables, verdict
 from lengthgen.probe.results import ProbeResult
 from lengthgen.probe.runner import ProbeRunner
 from lengthgen.store.folders import ProbeFolder
@@ -145,6 +145,30 @@ def test_another_probe_is_never_overwritten(llama, texts, tmp_path, blank_figure
     assert "another model" in run_probe(save_model(tmp_path / "qwen", "qwen3"), texts, out, *quick).err
     assert "is no study" in command("run", "certified-copy", "--out", out).err
     assert snapshot(out) == before
+
+
+@pytest.mark.parametrize("stores_devices", [True, False])
+def test_each_time_keeps_its_device_when_a_probe_moves(
+    stores_devices, llama, texts, tmp_path, monkeypatch, blank_figures
+):
+    out, threads = tmp_path / "out", f"{torch.get_num_threads()} CPU threads"
+
+    def costs_on(processor, methods):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": processor})
+        assert run_probe(llama, texts, out, "--lengths", 64, "--measure", "loss", "--methods", methods).code == 0
+        table = tables.costs(ProbeResult.read(ProbeFolder(out)))
+        return table.note, {row[0]: row[3].partition(" ")[2] for row in table.rows}
+
+    first = costs_on("Slow", "linear,ntk")
+    assert f"on Slow, {threads}." in first[0]
+    assert first[1] == {"stock": "", "truncate": "", "linear": "", "ntk": ""}
+    for file in [] if stores_devices else (out / "measurements").iterdir():
+        file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "device"}))
+    assert costs_on("Fast", "linear,ntk") == first  # nothing new was measured
+    note, letters = costs_on("Fast", "linear,ntk,yarn")
+    assert f"A is Slow, {threads}. B is Fast, {threads}." in note
+    assert letters == {"stock": "(A)", "truncate": "(A)", "linear": "(A)", "ntk": "(A)", "yarn": "(B)"}
+    assert f"on Slow, {threads}, and on Fast, {threads}." in (out / "report.html").read_text()
 
 
 def test_the_finalists_include_a_method_that_sees_everything(llama, texts, tmp_path, monkeypatch, blank_figures):

@@ -9,16 +9,23 @@ from threading import Event, Thread
 
 import torch
 
+from lengthgen.devices import name_of
 from lengthgen.store.probe_records import Cost
 
 _STATM = Path("/proc/self/statm")
 _SAMPLE_SECONDS = 0.02
 
 
+def hardware(device: torch.device) -> str:
+    """Name what a time depends on: the processor, and the number of threads."""
+    name = torch.cpu.get_capabilities().get("cpu_name") if device.type == "cpu" else None
+    return f"{name or name_of(device)}, {torch.get_num_threads()} CPU threads"
+
+
 @contextmanager
 def measure_cost(device: torch.device) -> Iterator[Cost]:
     """Measure the time and the peak of memory of a block, and fill them into the `Cost` that it is given."""
-    cost = Cost(None, 0.0)
+    cost = Cost(None, 0.0, hardware(device))
     done = Event()
 
     def sample() -> None:

@@ -28,6 +28,7 @@ def publish_probe(folder: ProbeFolder) -> ProbeResult:
         tables=folder.tables,
         name=probe.record.model,
         record=probe.record,
+        devices=probe.devices(),
         notes=[],
         verdict=list(verdict.sentences(probe)),
         usage=verdict.usage(probe),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field
 
-from lengthgen.devices import name_of, require_memory
+from lengthgen.devices import require_memory
 from lengthgen.errors import InputError, require_extra, suggest, under
 from lengthgen.pretrained.extension import redundancy, try_out
 from lengthgen.pretrained.loading import load_pretrained
@@ -18,6 +18,7 @@ from lengthgen.pretrained.methods import EXTENSIONS, ExtensionMethod
 from lengthgen.pretrained.model_info import UnsupportedError, causal_model, claimed_length, table_rows
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe.chat import frame_of, leading_tokens
+from lengthgen.probe.cost import hardware
 from lengthgen.probe.key_tokens import Judge
 from lengthgen.probe.passages import PassageSelection, select
 from lengthgen.probe.questions import read_questions
@@ -227,7 +228,7 @@ class ProbePlan:
             methods={name: self._record(name) for name in self.methods},
             notes=self.notes,
             versions={"lengthgen": __version__} | {name: version(name) for name in ("torch", "transformers")},
-            device=f"{name_of(torch.device(self.device))}, {torch.get_num_threads()} CPU threads",
+            device=hardware(torch.device(self.device)),
             chat=self.frame.is_chat,
             judge=self.options.judge,
         )

@@ -59,6 +59,7 @@ class ProbeResult:
         self.out_of_range: dict[tuple[str, int], str] = {}
         for table in record.results:
             place, found = load_record(Placement, table, file), Measurement.load(table, file)
+            found.cost.device = found.cost.device or record.device
             if isinstance(found.values, OutOfRange):
                 self.out_of_range[place.method, place.length] = found.values.out_of_range
             else:
@@ -75,6 +76,10 @@ class ProbeResult:
 
     def costs(self, measure: str, method: str, length: int) -> list[Cost]:
         return [each.cost for _, each in self._found.get((measure, method, length), [])]
+
+    def devices(self) -> list[str]:
+        """The devices that took the measurements. A probe that was resumed may have several."""
+        return list(dict.fromkeys(each.cost.device for found in self._found.values() for _, each in found))
 
     def lengths_of(self, measure: str) -> list[int]:
         return sorted({length for kind, _, length in self._found if kind == measure})

@@ -72,7 +72,9 @@ class ProbeRunner:
 
     def run(self) -> None:
         manifest = replace(self.plan.manifest(), short=self.recall.short or None)
-        if not self.folder.manifest_file.exists():
+        if self.folder.manifest_file.exists():
+            manifest = replace(manifest, device=self.folder.manifest().device)
+        else:
             self.folder.write_manifest(manifest)
         controls, guessed = self.recall.controls(), self._finalists(None)
         self._measure(controls, later=self._screening(None) + self._in_full(guessed, None))

@@ -9,7 +9,7 @@ from lengthgen.probe.results import ProbeResult
 from lengthgen.probe.retrieval import DEPTHS
 from lengthgen.probe.verdict import length_text, signed, stable_length
 from lengthgen.report.kit.tables import NOTHING, Table, count, diagnosis_table
-from lengthgen.store.probe_records import Answer, RecallValues
+from lengthgen.store.probe_records import Answer, Cost, RecallValues
 
 TASKS = {"passkey": "A pass key", "multikey": "One key among five"}
 
@@ -125,29 +125,32 @@ def screening(probe: ProbeResult) -> Table:
 
 
 def costs(probe: ProbeResult) -> Table:
-    longest, rows = probe.lengths[-1], []
+    longest, rows, devices = probe.lengths[-1], [], dict[str, str]()
+
+    def timed(figure: float, taken: list[Cost]) -> str:
+        """A figure, with a letter for each device behind it if the probe had several."""
+        letters = sorted({devices.setdefault(cost.device, chr(ord("A") + len(devices))) for cost in taken})
+        return f"{figure:.3g}" + f" ({', '.join(letters)})" * (len(probe.devices()) > 1)
+
     for name, entry in probe.record.methods.items():
-        found = probe.costs("screening", name, longest) or probe.costs("loss", name, longest)
-        if found:
-            memory = max(cost.memory or 0 for cost in found)
-            decoded = [
-                each
-                for measure in ("screened_recall", "recall")
-                for each in probe.values(RecallValues, measure, name, longest)
-                if each.step_seconds
+        if not (found := probe.costs("screening", name, longest) or probe.costs("loss", name, longest)):
+            continue
+        memory, decoded, decoding_costs = max(cost.memory or 0 for cost in found), [], []
+        for measure in ("screened_recall", "recall"):
+            decoded += [each for each in probe.values(RecallValues, measure, name, longest) if each.step_seconds]
+            decoding_costs += probe.costs(measure, name, longest)
+        rows.append(
+            [
+                name,
+                ", ".join(f"{key} {value:g}" for key, value in entry.settings.items()),
+                "yes" if entry.sees_all else "no",
+                timed(median(cost.seconds for cost in found), found),
+                f"{memory / 1e9:.2f}" if memory else NOTHING,
+                timed(1 / median(each.step_seconds for each in decoded), decoding_costs) if decoded else NOTHING,
+                f"{max(each.cache_bytes for each in decoded) / 1e6:,.0f}" if decoded else NOTHING,
+                signed(probe.short_cost(name)) if name in probe.methods else NOTHING,
             ]
-            rows.append(
-                [
-                    name,
-                    ", ".join(f"{key} {value:g}" for key, value in entry.settings.items()),
-                    "yes" if entry.sees_all else "no",
-                    f"{median(cost.seconds for cost in found):.3g}",
-                    f"{memory / 1e9:.2f}" if memory else NOTHING,
-                    f"{1 / median(each.step_seconds for each in decoded):.3g}" if decoded else NOTHING,
-                    f"{max(each.cache_bytes for each in decoded) / 1e6:,.0f}" if decoded else NOTHING,
-                    signed(probe.short_cost(name)) if name in probe.methods else NOTHING,
-                ]
-            )
+        )
     header = [
         "method",
         "settings",
@@ -158,9 +161,13 @@ def costs(probe: ProbeResult) -> Table:
         "cache MB",
         f"loss added at {probe.reference:,}",
     ]
+    where = f", on {''.join(devices)}."
+    if len(probe.devices()) > 1:
+        legend = " ".join(f"{letter} is {device}." for device, letter in devices.items())
+        where = f". The probe ran on several devices, so compare only figures with the same letter. {legend}"
     note = (
-        f"One pass over {longest:,} tokens, and decoding after those, on {probe.record.device}. The peak includes the "
-        "model. For decoding, truncate cuts the prompt once."
+        f"One pass over {longest:,} tokens, and decoding after those{where} The peak includes the model. For decoding, "
+        "truncate cuts the prompt once."
     )
     return Table("Settings and costs", note, header, rows, (0, 1))
 

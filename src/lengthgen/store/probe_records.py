@@ -79,6 +79,8 @@ class Cost:
     memory: int | None
     """The peak in bytes, on the GPU or of the whole process. It is None where the system hides it."""
     seconds: float
+    device: str = optional(str)
+    """Where it was taken. If this is empty, that is the manifest's device."""
 
 
 @dataclass
@@ -162,6 +164,7 @@ class ProbeManifest:
     notes: list[str]
     versions: dict[str, str]
     device: str
+    """Where the probe began."""
     short: int | None = optional()
     """The length at which the built-in tasks get their short score."""
     chat: bool = optional(bool)

@@ -57,8 +57,18 @@ class TiledBackend(NamedTuple):
                 lambda q, k, v, notes, own: self.attend(q, k, v, hooks.with_notes(notes), own),
             )
         q, k, v = map(with_adjacent_channels, (q, k, v))  # once, or every tile would copy its keys
-        scorer = TileScorer(q, k, v, hooks, self.on_cpu)
+        scorer = TileScorer(q, k, v, hooks, self.on_cpu, self._joins(q, plan))
         return TiledAttention(q, k, v, scorer, plan, self.tiling, self.fuses(q, v)).run()
+
+    def _joins(self, q: Tensor, plan: AttentionPlan) -> bool:
+        """Whether regions are better trained through the fused kernel than through scores that are written out.
+
+        They are once those scores would make the tiles thin, since each tile turns its keys again for each region.
+        """
+        if not (self.on_cpu and plan.pattern.remaps):
+            return False
+        rows = min(q.shape[2], self.tiling.rows)
+        return q.shape[0] * q.shape[1] * rows * widest_range(plan, rows) > self.tiling.values
 
 
 class TiledAttention:

@@ -1,11 +1,11 @@
 """The kernels for one tile, once its queries and keys are transformed. Tensors are (batch, heads, n, dim)."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from lengthgen.attention.precision import NEGLIGIBLE, widen
@@ -92,31 +92,21 @@ def fit_to_kernel(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     return [with_adjacent_channels(x if x.shape[3] == size else pad(x, (0, size - x.shape[3]))) for x in (q, k, v)]
 
 
-def partial_softmaxes(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Attend to the visible keys in one or two parts, and yield each output with the logarithm of its softmax's sum.
-
-    This runs on a CPU only, and has no gradient.
-    """
-    kernel, flags = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, visible.view(torch.uint8)
-    common = int(flags.flatten(0, -2).amin(0).cumprod(0).sum())  # the first keys, which all queries see, need no mask
-    channels, (q, k, v) = v.shape[3], fit_to_kernel(q, k, v)
-    if common:
-        out, log_sum = kernel(q, k[:, :, :common], v[:, :, :common], scale=scale)
-        yield out[..., :channels], log_sum
-    if common < k.shape[2]:
-        mask, blind = q.new_zeros(()).where(visible[..., common:], -math.inf), flags[..., common:].amax(-1) == 0
-        out, log_sum = kernel(q, k[:, :, common:], v[:, :, common:], attn_mask=mask, scale=scale)
-        yield out[..., :channels].masked_fill_(blind[..., None], 0), log_sum.masked_fill_(blind, -math.inf)
-
-
-def join(parts: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """Combine partial softmaxes into the one softmax over all their keys."""
-    outputs, log_sums = (torch.stack(column) for column in zip(*parts, strict=True))
-    return (outputs * log_sums.softmax(0)[..., None]).sum(0).to(outputs.dtype)
-
-
 def weigh(scores: Tensor, v: Tensor) -> Tensor:
     """Average the values by the softmax of scores that are written out and masked."""
     return (scores.softmax(-1) @ widen(v)).to(v.dtype)
+
+
+def needs_autograd(gradient: Tensor) -> bool:
+    """Whether a backward pass is for a second derivative or a batch of gradients, which no fused kernel serves."""
+    return torch.is_grad_enabled() or is_legacy_batchedtensor(gradient) or is_batchedtensor(gradient)
+
+
+def gradients_by_autograd(attend: Callable[..., Tensor], inputs: list[Tensor], gradient: Tensor) -> list[Tensor | None]:
+    """Compute a kernel's gradients through `attend`, which gives its output from scores that are written out."""
+    recorded = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = [x.view_as(x) for x in inputs]  # so that one tensor given twice counts as two
+        out = attend(*inputs)
+    found = iter(torch.autograd.grad(out, [x for x in inputs if x.requires_grad], gradient, create_graph=recorded))
+    return [next(found) if x.requires_grad else None for x in inputs]

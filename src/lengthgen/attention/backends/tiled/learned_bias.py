@@ -11,10 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch.linalg import vecdot
 
-from lengthgen.attention.backends.tiled.kernels import as_matrix, fit_to_kernel
+from lengthgen.attention.backends.tiled.kernels import (
+    as_matrix,
+    fit_to_kernel,
+    gradients_by_autograd,
+    needs_autograd,
+    weigh,
+)
 from lengthgen.attention.precision import widen
 
 _ROWS, _COLUMNS = 128, 512
@@ -40,8 +45,8 @@ class _LearnedBias(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, line, out, log_sum = ctx.saved_tensors
         with torch.autocast("cpu", enabled=False):
-            if torch.is_grad_enabled() or is_legacy_batchedtensor(gradient) or is_batchedtensor(gradient):
-                return *_gradients_by_autograd([q, k, v, line], gradient, ctx.scale), None
+            if needs_autograd(gradient):
+                return *gradients_by_autograd(partial(_written_out, scale=ctx.scale), [q, k, v, line], gradient), None
             blocks = _Blocks(widen(q), widen(k), widen(v), line, ctx.scale)
             blocks.add_all(widen(gradient), widen(out), log_sum)
         return blocks.of_q.to(q.dtype), blocks.of_k.to(k.dtype), blocks.of_v.to(v.dtype), blocks.of_line, None
@@ -100,12 +105,5 @@ class _Room:
         self.weights_turned, self.of_scores_turned = self.weights.mT, self.of_scores.mT
 
 
-def _gradients_by_autograd(inputs: list[Tensor], gradient: Tensor, scale: float) -> list[Tensor | None]:
-    """Compute the gradients through scores that are written out, for a second derivative or a batch of gradients."""
-    recorded = torch.is_grad_enabled()
-    with torch.enable_grad():
-        q, k, v, line = inputs = [x.view_as(x) for x in inputs]  # so that one tensor given twice counts as two
-        out = (widen(q) @ widen(k).mT * scale + as_matrix(line, k.shape[2])).softmax(-1) @ widen(v)
-    wanted = [x for x in inputs if x.requires_grad]
-    found = iter(torch.autograd.grad(out, wanted, widen(gradient), create_graph=recorded))
-    return [next(found) if x.requires_grad else None for x in inputs]
+def _written_out(q: Tensor, k: Tensor, v: Tensor, line: Tensor, scale: float) -> Tensor:
+    return weigh(widen(q) @ widen(k).mT * scale + as_matrix(line, k.shape[2]), v)

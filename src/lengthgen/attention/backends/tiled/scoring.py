@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention.backends.tiled import kernels
+from lengthgen.attention.backends.tiled.joined import SoftmaxPart, attend_joined
 from lengthgen.attention.backends.tiled.learned_bias import attend_learned
 from lengthgen.attention.backends.tiled.tiles import PlannedTile
 from lengthgen.attention.encoding import Encoding
@@ -26,11 +27,12 @@ Annotate = Callable[[Tile], Tile]
 class TileScorer:
     """Computes the attention of single tiles for one call. Their tensors are (batch, heads, n, dim)."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, on_cpu: bool) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, on_cpu: bool, joins: bool) -> None:
+        """With `joins`, regions go through the fused CPU kernel even where a gradient is needed."""
         self.hooks, self.on_cpu = hooks, on_cpu
         self.backward = needs_gradient([q, k, v, *hooks.notes.values()], hooks.transforms)
-        self.holds_no_scores = on_cpu and not (self.backward or hooks.changes_scores)
-        """Every tile goes through the fused CPU kernel, regions included."""
+        self.holds_no_scores = on_cpu and not hooks.changes_scores and (joins or not self.backward)
+        """Every tile goes through the fused CPU kernel, regions included, and may be as large as its mask allows."""
         self.reach: list[int] | None = None
         """For each head, the distance past which keys are skipped."""
         self._tables: dict[Encoding, Tensor] = {}
@@ -114,7 +116,7 @@ class TileScorer:
         self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, regions: list[Region], visible: Tensor
     ) -> Tensor:
         """Attend to each region's own keys, and join the results in one softmax. A later region outranks an earlier."""
-        parts: list[tuple[Tensor, Tensor]] = []
+        parts: list[SoftmaxPart] = []
         left = visible
         for region in [*reversed(regions), None]:
             own = left if region is None else left & region.covers[:, None]
@@ -123,8 +125,8 @@ class TileScorer:
             left = left ^ own
             seen = tile if region is None else region.tile
             turned = self.hooks.transform(q, k[:, :, columns], replace(seen, keys=seen.keys[columns]))
-            parts += kernels.partial_softmaxes(*turned, v[:, :, columns], own[..., columns], self.hooks.scale)
-        return kernels.join(parts)
+            parts.append(SoftmaxPart(*turned, v[:, :, columns], own[..., columns]))
+        return attend_joined(parts, self.hooks.scale)
 
     def _add_and_mask(self, products: Tensor, bias: Tensor, visible: Tensor) -> Tensor:
         """Turn products into scores, in place. Autograd need not see the mask: the softmax gives it no gradient."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from lengthgen.attention import Observer, Pattern
 from lengthgen.errors import OutOfRangeError, describe
@@ -49,7 +51,7 @@ class HFPredictor:
         vocabulary = len(self.model.get_input_embeddings().weight)
         for row, tokens in enumerate(self._rows(sequences)):
             scored = sequences.target[row, 1:].nonzero()[0]
-            features = self._features(input_ids=tokens[None, :-1])[scored]
+            features = self._features(tokens[None, :-1])[scored]
             losses, guesses = score_in_chunks(self._project, features, tokens[scored + 1], vocabulary)
             loss[row, scored], guess[row, scored] = losses.numpy(), guesses.numpy()
         return Prediction(loss, guess)
@@ -59,15 +61,16 @@ class HFPredictor:
         norms = torch.zeros(sequences.tokens[:, 1:].shape, dtype=torch.float64)
         for row, tokens in enumerate(self._rows(sequences)):
             x = self.model.get_input_embeddings()(tokens[None, :-1]).detach().requires_grad_()
-            logits = self._project(self._features(inputs_embeds=x)[-1:])
-            norms[row, : x.shape[1]] = gradient_norms(logits, tokens[-1:], x)[0]
+            with self.in_force(x.shape[1]), _checkpointed(self.model):
+                logits = self._project(self._last_hidden(inputs_embeds=x)[-1:])
+                norms[row, : x.shape[1]] = gradient_norms(logits, tokens[-1:], x)[0]
         return norms
 
     @torch.no_grad()
     def observe_attention(self, sequences: Sequences, rng: np.random.Generator, observers: Sequence[Observer]) -> None:
         _ = self.check.scores
         for tokens in self._rows(sequences):
-            self._features(observers, input_ids=tokens[None, :-1])
+            self._features(tokens[None, :-1], observers)
 
     def _rows(self, sequences: Sequences) -> Iterator[Tensor]:
         for tokens, real in zip(sequences.tokens, sequences.real, strict=True):
@@ -95,7 +98,11 @@ class HFPredictor:
             finally:
                 self._forget(undo)
 
-    def _features(self, observers: Sequence[Observer] | None = None, **inputs: Tensor) -> Tensor:
+    def _features(self, input_ids: Tensor, observers: Sequence[Observer] | None = None) -> Tensor:
+        with self.in_force(input_ids.shape[1], observers):
+            return self._last_hidden(input_ids=input_ids)
+
+    def _last_hidden(self, **inputs: Tensor) -> Tensor:
         """Run the model on one row, and return the (tokens, width) features that its output layer would be given."""
         caught = []
 
@@ -103,10 +110,7 @@ class HFPredictor:
             caught.append(arguments[0])
             return arguments[0][:, :1]
 
-        with (
-            self.in_force(next(iter(inputs.values())).shape[1], observers),
-            self.model.get_output_embeddings().register_forward_pre_hook(catch),
-        ):
+        with self.model.get_output_embeddings().register_forward_pre_hook(catch):
             self.model(**inputs, use_cache=False)
         return caught[0][0]
 
@@ -120,3 +124,15 @@ class HFPredictor:
         """Turn features into logits by a pass on one token, which keeps what the model does after its output layer."""
         with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: features[None]):
             return self.model(input_ids=self.check.tokens[:, :1], use_cache=False).logits[0].float()
+
+
+@contextmanager
+def _checkpointed(model: torch.nn.Module) -> Iterator[None]:
+    """Keep only each layer's input for the backward pass. Transformers' own switch works only in training mode."""
+    from transformers import GradientCheckpointingLayer
+
+    with ExitStack() as undo:
+        for layer in model.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                shadow(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False), undo)
+        yield

@@ -17,7 +17,7 @@ from lengthgen.store.probe_records import Placement, Values
 _DIAGNOSED_PASSAGES = 2
 # Rough costs, for the estimate of time alone.
 _PATTERN_PENALTY = 1.4
-_BACKWARD_PASSES = 3
+_BACKWARD_PASSES = 5
 _FLOPS_A_WATCHED_SCORE = 1500
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention.backends.tiled.kernels import fit_to_kernel, gradients_by_autograd, needs_autograd, weigh
+from lengthgen.attention.hooks import needs_gradient
 from lengthgen.attention.precision import widen
 
 
@@ -27,8 +28,8 @@ class SoftmaxPart(NamedTuple):
 def attend_joined(parts: list[SoftmaxPart], scale: float) -> Tensor:
     """Attend to the visible keys of all parts at once. This runs on a CPU only."""
     fitted = [SoftmaxPart._make([*fit_to_kernel(q, k, v), visible]) for q, k, v, visible in parts]
-    if torch.is_grad_enabled() and any(x.requires_grad for part in fitted for x in part):
-        out = _Joined.apply(scale, *(x for part in fitted for x in part))
+    if needs_gradient(tensors := [x for part in fitted for x in part], []):
+        out = _Joined.apply(scale, *tensors)
     else:
         out, _ = _forward(fitted, scale)
     return out[..., : parts[0].v.shape[3]]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from lengthgen.probe import verdict
+from lengthgen.probe.choice import Standing, best
 from lengthgen.probe.results import ProbeResult
 from lengthgen.store.folders import ProbeFolder
 from lengthgen.store.probe_records import ExtensionRecord
@@ -93,6 +94,12 @@ def test_the_choice_weighs_loss_recall_and_harm(stock, yarn, start):
     probe = probe_of(*({name: both[part] for name, both in methods.items()} for part in (0, 1)))
     assert dict(verdict.sentences(probe))["Best method"].startswith(start)
     assert (verdict.usage(probe) == "") == start.startswith("No")
+
+
+@pytest.mark.parametrize(("behind", "chosen"), [(8, "yarn"), (9, "rerope")])
+def test_a_method_is_out_only_if_more_than_five_points_behind(behind, chosen):
+    for right in range(behind, 161):  # of 160 answers, 8 are five points exactly
+        assert best({"yarn": Standing(3.0, (right - behind) / 160), "rerope": Standing(3.1, right / 160)}) == chosen
 
 
 def test_a_few_questions_of_the_users_do_not_hide_a_clear_lead():

@@ -9,7 +9,7 @@ from lengthgen.probe.results import ProbeResult
 FLUENT_WITHIN = 0.25
 """Nats above the lowest cost. A method past that is out, whatever it recalls."""
 RECALL_WITHIN = 0.05
-"""A method is out if another recalls this much more."""
+"""A method is out if another's recall leads its own by more than this."""
 WORTH_EXTENDING = 0.1
 """The nats that an extension must save if it recalls no more than the stock model."""
 
@@ -26,8 +26,8 @@ def best(standings: dict[str, Standing]) -> str:
     """Of the fluent methods that recall most, the stock model or else the cheapest. The first wins a tie."""
     lowest = min(each.cost for each in standings.values())
     fluent = {name: each for name, each in standings.items() if each.cost <= lowest + FLUENT_WITHIN}
-    highest = max(each.recall for each in fluent.values())
-    left = {name: round(each.cost, 5) for name, each in fluent.items() if each.recall >= highest - RECALL_WITHIN}
+    enough = max(each.recall for each in fluent.values()) - RECALL_WITHIN - 1e-9  # shares of counts can tie exactly
+    left = {name: round(each.cost, 5) for name, each in fluent.items() if each.recall >= enough}
     if "stock" in left and left["stock"] <= min(left.values()) + WORTH_EXTENDING:
         return "stock"
     return min(left, key=left.__getitem__)

@@ -18,9 +18,9 @@ from adder import lengthgen
 from common import print_table
 from transformers import AutoModelForCausalLM
 
+from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.probe.passages import select
-from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 MODEL, TRAINED, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 256, 1024
 

@@ -15,10 +15,10 @@ from common import in_new_process, print_machine, print_table, race, resident_me
 from transformers import AutoModelForCausalLM
 
 import lengthgen as lg
+from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.probe.passages import select
-from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 MODEL = "EleutherAI/pythia-70m"
 WINDOW = 256

@@ -14,7 +14,7 @@ def pytest_collection(session):
 
 def pytest_collection_modifyitems(items):
     """The slowest folders go first, so that no process is left alone with them at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("verify", "theory", "execution"))
+    items.sort(key=lambda item: item.path.parent.name not in ("certify", "checks", "theory", "execution"))
 
 
 def pytest_collection_finish():

@@ -10,6 +10,7 @@ from lengthgen.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lengthgen.attention import Cache, Encoding, Pattern, Weighting
+    from lengthgen.config.spec import Spec
     from lengthgen.discovery.study import discover
     from lengthgen.encodings import encoding
     from lengthgen.errors import InputError
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from lengthgen.pretrained.extension import extend
     from lengthgen.report.summary import read
     from lengthgen.runs.loading import load
-    from lengthgen.spec import Spec
     from lengthgen.tasks import Column, Columns, Example, Task
     from lengthgen.theory.curves import score_curve
     from lengthgen.weightings import weighting
@@ -64,7 +64,7 @@ _HOMES = {
     "InputError": "errors",
     "Model": "model.custom",
     "Pattern": "attention",
-    "Spec": "spec",
+    "Spec": "config.spec",
     "Task": "tasks",
     "Weighting": "attention",
     "attend": "functional",

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lengthgen.config.options import OptionTable
 from lengthgen.errors import InputError
 from lengthgen.execution.launcher import Launcher, Outcomes
 from lengthgen.execution.listener import StudyListener
@@ -13,7 +14,6 @@ from lengthgen.execution.local import LocalLauncher
 from lengthgen.execution.slurm import SlurmLauncher
 from lengthgen.execution.slurm_task import PrintingListener
 from lengthgen.execution.torchrun import TorchrunLauncher
-from lengthgen.options import OptionTable
 from lengthgen.report.publish import publish_study
 from lengthgen.report.results import StudyResult, read_study_result
 from lengthgen.report.summary import Results, summarize

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers.models.t5.modeling_t5 import T5Attention
 
 import lengthgen as lg
+from lengthgen.checks.contract import CHECKED_PATTERNS
 from lengthgen.encodings.t5 import T5
-from lengthgen.verify.contract import CHECKED_PATTERNS
 from tests.support import formulas
 from tests.support.encodings import build_case
 from tests.support.kernels import spy_on_keys

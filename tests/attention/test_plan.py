@@ -5,7 +5,7 @@ import torch
 
 import lengthgen as lg
 from lengthgen.attention import Pattern, attend_layer, plan_and_attend, plan_attention
-from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL, WHOLE
+from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL, WHOLE
 from tests.support.encodings import build_case
 from tests.support.tiny_models import tiny
 from tests.support.trainers import trainer_for

@@ -8,8 +8,8 @@ import torch
 
 import lengthgen as lg
 from lengthgen.attention import plan_and_attend
+from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL, WHOLE
 from lengthgen.diagnostics.resolution import AttentionStatistics, resolution
-from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL, WHOLE
 from tests.support import formulas
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 import lengthgen as lg
+from lengthgen.config.options import merge
 from lengthgen.evaluation import EvalConfig, ExactMatchEvaluator
 from lengthgen.evaluation.predictor import Prediction
-from lengthgen.options import merge
 from lengthgen.tasks import Size
 from tests.support.commands import command, write_study
 from tests.support.tasks import make_task

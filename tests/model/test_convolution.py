@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import lengthgen as lg
+from lengthgen.certify.conditions import check_conditions
 from lengthgen.model.convolution import CausalConvolution
 from lengthgen.model.packing import Packing
-from lengthgen.verify.conditions import check_conditions
 from tests.support.trainers import trainer_for
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import lengthgen as lg
 from lengthgen.attention import plan_and_attend
-from lengthgen.verify.contract import SMALL
+from lengthgen.checks.contract import SMALL
 from tests.support import formulas
 
 

@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import lengthgen as lg
 from lengthgen.attention import plan_and_attend
-from lengthgen.verify.contract import SMALL
+from lengthgen.checks.contract import SMALL
 from tests.support import formulas
 
 

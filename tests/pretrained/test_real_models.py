@@ -6,10 +6,10 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 import lengthgen as lg
+from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.errors import InputError
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.probe.passages import select
-from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 
 @pytest.mark.hub

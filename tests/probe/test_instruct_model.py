@@ -2,6 +2,7 @@
 
 import pytest
 
+from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.errors import InputError
 from lengthgen.pretrained.answering import ContextReader, Request
 from lengthgen.pretrained.loading import load_pretrained
@@ -11,7 +12,6 @@ from lengthgen.probe.chat import frame_of
 from lengthgen.probe.passages import select
 from lengthgen.probe.quiz import PromptWriter
 from lengthgen.probe.tasks import quizzes
-from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 pytestmark = pytest.mark.hub
 

@@ -15,7 +15,7 @@ from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe import tables, verdict
 from lengthgen.probe.results import ProbeResult
 from lengthgen.probe.runner import ProbeRunner
-from lengthgen.store.folders import ProbeFolder
+from lengthgen.store.probe_folder import ProbeFolder
 from lengthgen.store.run_records import DiagnosisRecord
 from lengthgen.tasks import Sequences
 from tests.support.commands import command, snapshot

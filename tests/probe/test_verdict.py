@@ -7,7 +7,7 @@ import pytest
 from lengthgen.probe import verdict
 from lengthgen.probe.choice import Standing, best
 from lengthgen.probe.results import ProbeResult
-from lengthgen.store.folders import ProbeFolder
+from lengthgen.store.probe_folder import ProbeFolder
 from lengthgen.store.probe_records import ExtensionRecord
 from tests.support.pinned import STORED
 

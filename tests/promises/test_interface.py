@@ -10,11 +10,11 @@ import lengthgen as lg
 from lengthgen.attention import Shape, Tile, Tokens
 from lengthgen.cli import app
 from lengthgen.cli.catalogue import families
+from lengthgen.config.spec import StudySizes
 from lengthgen.diagnostics.diagnosis import Diagnosis
 from lengthgen.pretrained.extension import Extension
 from lengthgen.recipes import names as recipe_names
 from lengthgen.runs.loading import TrainedModel
-from lengthgen.spec import StudySizes
 from lengthgen.study.file import read_study
 from lengthgen.theory.curves import ScoreCurve
 from lengthgen.workflow import Results

@@ -3,7 +3,7 @@
 import csv
 import random
 
-from lengthgen.tasks.text.tokenizers import HFTokenizer
+from lengthgen.data.tokenizers import HFTokenizer
 from tests.support.commands import command
 from tests.support.tiny_models import byte_tokenizer, tiny
 

@@ -11,8 +11,8 @@ from lengthgen.attention.encoding import Encoding, parts_of
 from lengthgen.attention.pattern import Pattern
 from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.weighting import Weighting
+from lengthgen.config.registry import built_in_kind
 from lengthgen.errors import InputError, suggest
-from lengthgen.registry import built_in_kind
 
 _BACKENDS = get_args(BackendName)
 

@@ -15,7 +15,7 @@ from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.positions import per_token
 from lengthgen.attention.tile import Tile, Tokens
 from lengthgen.attention.weighting import Weighting
-from lengthgen.registry import built_in_kind
+from lengthgen.config.registry import built_in_kind
 
 _TRACED_KINDS = ("rope", "log-n")
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lengthgen.attention.handles import new_handle
 from lengthgen.attention.tile import Tile
-from lengthgen.spec import Spec, StudySizes
+from lengthgen.config.spec import Spec, StudySizes
 
 PairFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """Takes one row of the batch, one head, one query and one key, by their numbers, and returns one value."""

@@ -13,8 +13,8 @@ from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.precision import like, widen
 from lengthgen.attention.tile import Tile, Tokens
 from lengthgen.attention.weighting import Weighting
+from lengthgen.config.registry import built_in_kind
 from lengthgen.errors import InputError
-from lengthgen.registry import built_in_kind
 
 Observer = Callable[[Tensor, Tensor, Tensor, Tile], None]
 """Takes a tile's final scores (batch, heads, queries, keys), their weights, which are visible, and the tile."""

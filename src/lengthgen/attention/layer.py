@@ -19,7 +19,7 @@ from lengthgen.attention.positions import plan_attention
 from lengthgen.attention.precision import autocasts, cast_for_autocast
 from lengthgen.attention.tile import Tokens
 from lengthgen.attention.weighting import Weighting
-from lengthgen.registry import built_in_kind
+from lengthgen.config.registry import built_in_kind
 
 
 def plan_call(

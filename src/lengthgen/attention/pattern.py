@@ -11,9 +11,9 @@ from torch import Tensor
 from lengthgen.attention.handles import new_handle
 from lengthgen.attention.reading import holds
 from lengthgen.attention.tile import Tile, Tokens
+from lengthgen.config.registry import built_in_kind
+from lengthgen.config.spec import Spec
 from lengthgen.errors import HiddenKeyError, InputError
-from lengthgen.registry import built_in_kind
-from lengthgen.spec import Spec
 
 
 @dataclass

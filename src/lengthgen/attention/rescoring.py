@@ -9,9 +9,9 @@ from lengthgen.attention.encoding import Encoding
 from lengthgen.attention.hooks import Hooks
 from lengthgen.attention.precision import like
 from lengthgen.attention.tile import Tile
+from lengthgen.config.registry import built_in_kind
 from lengthgen.devices import rewinding
 from lengthgen.errors import HiddenKeyError
-from lengthgen.registry import built_in_kind
 
 _READS_OTHERS: WeakKeyDictionary[Encoding, bool] = WeakKeyDictionary()
 """Whether an encoding's result for one pair depends on the scores of other pairs, once a tile has shown it."""

@@ -12,8 +12,8 @@ from lengthgen.attention.hooks import Hooks
 from lengthgen.attention.precision import like, widen
 from lengthgen.attention.reading import may_read
 from lengthgen.attention.tile import Tile
+from lengthgen.config.registry import built_in_kind
 from lengthgen.errors import InputError
-from lengthgen.registry import built_in_kind
 
 _FIRST_LOOK = 192
 """How many keys before a tile's first query are tried first."""

@@ -10,8 +10,8 @@ import torch
 from pydantic import AfterValidator, BeforeValidator, Field
 from torch import Tensor
 
+from lengthgen.config.spec import as_list
 from lengthgen.errors import InputError, shorten
-from lengthgen.spec import as_list
 
 ANY: Final = "any"
 Offset = Sequence[int | Literal["any"]]

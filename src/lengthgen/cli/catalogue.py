@@ -13,7 +13,7 @@ from lengthgen import recipes
 from lengthgen.errors import InputError, shorten, suggest, under
 
 if TYPE_CHECKING:
-    from lengthgen.spec import Spec
+    from lengthgen.config.spec import Spec
 
 _CURVES = ("rope", "xpos", "alibi", "sandwich", "smoothed-sandwich")
 _MOST_SHOWN = 2000
@@ -204,11 +204,11 @@ def check(kind: str, /, *options: str, pattern: str | None = None, device: str =
         pattern: Test under this pattern alone: a kind, FILE.py:CLASS or a TOML table. By default under all built in.
         device: auto, cpu, cuda or cuda:N.
     """
+    from lengthgen.checks.kinds import check_kind
     from lengthgen.cli.terminal import say, show_table
+    from lengthgen.config.options import read_override
     from lengthgen.devices import find_devices
-    from lengthgen.options import read_override
     from lengthgen.report.kit.tables import Table
-    from lengthgen.runs.kind_checks import check_kind
 
     chosen = None if pattern is None else read_override(f"--pattern={pattern}")["--pattern"]
     found = check_kind(_with_options(kind, options) | {"kind": kind}, chosen, find_devices(device)[0])
@@ -234,9 +234,9 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
     """
     from lengthgen.cli.runs import read_eval
     from lengthgen.cli.terminal import show_table
+    from lengthgen.config.options import read_override
     from lengthgen.devices import seeded
     from lengthgen.encodings import encoding
-    from lengthgen.options import read_override
     from lengthgen.report.kit.tables import Table
     from lengthgen.theory.curves import score_curve
 
@@ -282,6 +282,6 @@ def nope_bound(*digits: int) -> None:
 def _with_options(kind: str, options: tuple[str, ...]) -> dict[str, Any]:
     from functools import reduce
 
-    from lengthgen.options import merge, read_override
+    from lengthgen.config.options import merge, read_override
 
     return reduce(merge, map(read_override, options), {"kind": kind})

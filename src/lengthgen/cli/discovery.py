@@ -30,9 +30,9 @@ def discover(
     """
     from lengthgen.cli.studies import run
     from lengthgen.cli.terminal import say
+    from lengthgen.data.pair_files import Fields
     from lengthgen.discovery.study import prepare
     from lengthgen.store.files import slug
-    from lengthgen.tasks.pairs.reading import Fields
 
     out = (out or Path("out") / slug(pairs.stem)).expanduser()
     try:

@@ -29,8 +29,8 @@ def export(
         trust_code: Run code that comes with the model.
     """
     from lengthgen.cli.terminal import say
+    from lengthgen.config.options import merge, read_override
     from lengthgen.devices import find_devices
-    from lengthgen.options import merge, read_override
     from lengthgen.pretrained import engines
     from lengthgen.pretrained.export import MismatchError, export
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from lengthgen.config.numerals import split_numbers
 from lengthgen.errors import under
-from lengthgen.numerals import split_numbers
 
 if TYPE_CHECKING:
-    from lengthgen.store.folders import ProbeFolder
+    from lengthgen.store.probe_folder import ProbeFolder
 
 
 def probe(
@@ -61,12 +61,12 @@ def probe(
         judge: A model with a longer context, which picks LongPPL's key tokens. By default the model itself.
     """
     from lengthgen.cli.probe_progress import ProbeProgress
+    from lengthgen.config.options import merge, read_override
     from lengthgen.devices import find_devices, without_denormals
-    from lengthgen.options import merge, read_override
     from lengthgen.probe.plan import ProbeOptions, ProbePlan
     from lengthgen.probe.runner import ProbeRunner
     from lengthgen.store.files import slug
-    from lengthgen.store.folders import ProbeFolder
+    from lengthgen.store.probe_folder import ProbeFolder
 
     with under("--lengths"):
         lengths = lengths and ",".join(split_numbers(lengths))

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
+from lengthgen.config.numerals import split_numbers
 from lengthgen.errors import InputError, under
 from lengthgen.metrics import describe_metric, in_report_order
-from lengthgen.numerals import split_numbers
 
 if TYPE_CHECKING:
     from lengthgen.runs.measuring import RunMeasurer
@@ -86,8 +86,8 @@ def solve(
         trust_code: Allow importing the user's classes that the run names.
     """
     from lengthgen.cli.terminal import say
+    from lengthgen.data.textfiles import decode
     from lengthgen.store.run_folder import RunFolder
-    from lengthgen.textfiles import decode
 
     folder = RunFolder.open(run)
     text = " ".join([problem, *more])

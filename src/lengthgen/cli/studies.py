@@ -127,7 +127,8 @@ def status(folder: Path, /) -> None:
     Args:
         folder: The study's folder.
     """
-    from lengthgen.store.folders import ProbeFolder, StudyFolder
+    from lengthgen.store.folders import StudyFolder
+    from lengthgen.store.probe_folder import ProbeFolder
 
     if (probe := ProbeFolder(folder.expanduser())).manifest_file.is_file():
         stored = len(list(probe.path.glob("measurements/*.json")))
@@ -177,7 +178,8 @@ def report(folder: Path, /, *, methods: str | None = None, baseline: str | None 
     """
     from lengthgen.cli.probes import show_probe
     from lengthgen.report.publish import publish_study
-    from lengthgen.store.folders import ProbeFolder, StudyFolder
+    from lengthgen.store.folders import StudyFolder
+    from lengthgen.store.probe_folder import ProbeFolder
 
     if (probe := ProbeFolder(folder.expanduser())).manifest_file.is_file():
         if methods is not None or baseline is not None:

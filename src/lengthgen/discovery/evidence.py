@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lengthgen.data.pair_files import Pair
 from lengthgen.errors import InputError
-from lengthgen.tasks.pairs.reading import Pair
 from lengthgen.tasks.rule.alignment import BLANK
 from lengthgen.tasks.rule.spelling import Fields, Template
 

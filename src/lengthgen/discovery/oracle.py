@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from lengthgen.config.registry import import_named, user_file
+from lengthgen.data.documents import clean_text
 from lengthgen.discovery.evidence import Case, Evidence, Known
 from lengthgen.errors import InputError, describe, shorten, suggest
-from lengthgen.registry import import_named, user_file
 from lengthgen.tasks.rule.spelling import Fields
-from lengthgen.tasks.text.documents import clean_text
 
 Function = Callable[[str], object]
 _CHECKED, _MODELLED = 50, 20_000

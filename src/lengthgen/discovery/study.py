@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lengthgen import workflow
+from lengthgen.data.documents import locate
+from lengthgen.data.pair_files import Fields, read_pairs
 from lengthgen.discovery import explanation
 from lengthgen.discovery.evidence import gather
 from lengthgen.discovery.finding import Finding, find_rule
@@ -14,10 +16,8 @@ from lengthgen.report.summary import Results
 from lengthgen.store.files import write_bytes
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import Overrides, read_study
-from lengthgen.tasks.pairs.reading import Fields, read_pairs
 from lengthgen.tasks.rule.rule import Rule, RuleFile
 from lengthgen.tasks.rule.task import stencil_of
-from lengthgen.tasks.text.documents import locate
 
 RULE, TEXT, STUDY = "rule.json", "rule.txt", "study.toml"
 _NAMED_EXCEPTIONS = 20

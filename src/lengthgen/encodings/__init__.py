@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from lengthgen.attention import Encoding, EncodingChain, Shape, Weighting
+from lengthgen.config.registry import Choice, Registry
+from lengthgen.config.spec import Count, Spec
 from lengthgen.devices import require_memory
 from lengthgen.encodings.alibi import ALiBi
 from lengthgen.encodings.cope import CoPE
@@ -26,8 +28,6 @@ from lengthgen.encodings.ssmax import SSMax
 from lengthgen.encodings.t5 import T5
 from lengthgen.encodings.xpos import XPos
 from lengthgen.errors import InputError
-from lengthgen.registry import Choice, Registry
-from lengthgen.spec import Count, Spec
 
 ENCODINGS: Registry[Encoding] = Registry(
     {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lengthgen.attention import Encoding
 from lengthgen.attention.precision import constant, exact
-from lengthgen.spec import Spec
+from lengthgen.config.spec import Spec
 
 Exponent = Annotated[float, Field(ge=-30, le=60)]
 

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import like
 from lengthgen.attention.rows import sums_to_the_query
-from lengthgen.spec import Spec
+from lengthgen.config.spec import Spec
 
 
 class CoPE(Encoding):

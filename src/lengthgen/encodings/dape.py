@@ -9,8 +9,8 @@ from torch.nn.functional import leaky_relu_
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import like
+from lengthgen.config.spec import Spec
 from lengthgen.encodings.kerple import KerpleLog
-from lengthgen.spec import Spec
 
 
 class DAPE(Encoding):

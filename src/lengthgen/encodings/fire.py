@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import widen
-from lengthgen.spec import Count, Positive, Spec, StudySizes
+from lengthgen.config.spec import Count, Positive, Spec, StudySizes
 
 
 class FIRE(Encoding):

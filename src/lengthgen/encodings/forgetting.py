@@ -7,7 +7,7 @@ from torch.nn.functional import linear, logsigmoid
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.encoding import PairFunction
 from lengthgen.attention.precision import exact, like, widen
-from lengthgen.spec import Spec
+from lengthgen.config.spec import Spec
 
 
 class Forgetting(Encoding):

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lengthgen.attention import Encoding, Shape
 from lengthgen.attention.precision import widen
+from lengthgen.config.spec import Spec
 from lengthgen.encodings.bounded import bounded
-from lengthgen.spec import Spec
 
 _FLOOR = 0.01
 

@@ -8,8 +8,8 @@ from torch.nn.functional import embedding
 
 from lengthgen.attention import Encoding, Shape
 from lengthgen.attention.reading import holds
+from lengthgen.config.spec import Count, Positive, Spec, StudySizes
 from lengthgen.errors import InputError, OutOfRangeError
-from lengthgen.spec import Count, Positive, Spec, StudySizes
 
 
 class Learned(Encoding):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import exact, like
-from lengthgen.spec import Count, Spec, StudySizes
+from lengthgen.config.spec import Count, Spec, StudySizes
 
 
 class LogN(Encoding):

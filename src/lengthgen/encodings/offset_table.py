@@ -11,8 +11,8 @@ from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.encoding import PairFunction
 from lengthgen.attention.precision import widen
 from lengthgen.attention.stencil import Offsets, find_offset, require_levels
+from lengthgen.config.spec import Count, Positive, Spec
 from lengthgen.errors import InputError
-from lengthgen.spec import Count, Positive, Spec
 
 _MOST_ENTRIES = 10**7
 

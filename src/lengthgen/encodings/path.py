@@ -12,7 +12,7 @@ from torch.nn.functional import linear, normalize, pad, silu
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import like, widen
-from lengthgen.spec import Spec
+from lengthgen.config.spec import Spec
 
 _TAPS = 3
 

@@ -10,9 +10,9 @@ from torch.nn.functional import softplus
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import exact, like, widen
+from lengthgen.config.spec import Spec
 from lengthgen.encodings.bounded import bounded
 from lengthgen.encodings.sinusoidal import frequencies
-from lengthgen.spec import Spec
 
 
 class PoPE(Encoding):

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lengthgen.attention import Shape, Tile
+from lengthgen.config.spec import Fraction, StudySizes
 from lengthgen.encodings.rope_scaling import SCALINGS
 from lengthgen.encodings.rotation import Rotation
 from lengthgen.encodings.sinusoidal import frequencies
 from lengthgen.errors import under
-from lengthgen.spec import Fraction, StudySizes
 
 
 class RoPE(Rotation):

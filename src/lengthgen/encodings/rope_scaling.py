@@ -8,9 +8,9 @@ from pydantic import Field
 from torch import Tensor
 
 from lengthgen.attention.precision import constant, exact
+from lengthgen.config.registry import Registry
+from lengthgen.config.spec import Count, Positive, Spec, StudySizes
 from lengthgen.errors import InputError
-from lengthgen.registry import Registry
-from lengthgen.spec import Count, Positive, Spec, StudySizes
 
 Factor = Annotated[float, Field(ge=1)]
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import exact, like, widen
+from lengthgen.config.spec import Spec
 from lengthgen.errors import InputError
-from lengthgen.spec import Spec
 
 
 class Rotation(Encoding):

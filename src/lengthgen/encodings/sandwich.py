@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lengthgen.attention import Encoding
 from lengthgen.attention.precision import constant, exact
+from lengthgen.config.spec import Positive, Spec
 from lengthgen.encodings.alibi import even_exponents
 from lengthgen.encodings.sinusoidal import frequencies
-from lengthgen.spec import Positive, Spec
 
 
 class Sandwich(Encoding):

@@ -6,7 +6,7 @@ from torch import Tensor
 from lengthgen.attention import Encoding
 from lengthgen.attention.precision import exact
 from lengthgen.attention.tile import one_level
-from lengthgen.spec import Positive, Spec
+from lengthgen.config.spec import Positive, Spec
 
 
 def frequencies(channels: int, base: float | Tensor, device: torch.device) -> Tensor:

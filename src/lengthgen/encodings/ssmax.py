@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import like
-from lengthgen.spec import Positive, Spec
+from lengthgen.config.spec import Positive, Spec
 
 
 class SSMax(Encoding):

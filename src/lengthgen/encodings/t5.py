@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lengthgen.attention import Encoding, Shape
 from lengthgen.attention.precision import constant, widen
+from lengthgen.config.spec import Count, Positive, Spec, StudySizes
 from lengthgen.errors import InputError
-from lengthgen.spec import Count, Positive, Spec, StudySizes
 
 
 def _bucket_starts(buckets: int, limit: int) -> list[int]:

@@ -8,10 +8,10 @@ from torch import Tensor
 from lengthgen.attention import Tile
 from lengthgen.attention.precision import wide
 from lengthgen.attention.reading import holds
+from lengthgen.config.spec import Positive
 from lengthgen.encodings.rotation import Rotation
 from lengthgen.encodings.sinusoidal import frequencies
 from lengthgen.errors import InputError
-from lengthgen.spec import Positive
 
 
 class XPos(Rotation):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from lengthgen.spec import Count, Fraction, Length, Lengths, Natural, Spec, TestName
+from lengthgen.config.spec import Count, Fraction, Length, Lengths, Natural, Spec, TestName
 
 
 class EvalConfig(Spec):

@@ -1,12 +1,12 @@
 """Which position number each token gets."""
 
+from lengthgen.config.registry import Registry
 from lengthgen.ids.abacus import AbacusIds
 from lengthgen.ids.coupled import CoupledIds
 from lengthgen.ids.random_start import RandomStartIds
 from lengthgen.ids.randomized import RandomizedIds
 from lengthgen.ids.scheme import IdScheme, InputBounds, TokenLayout
 from lengthgen.ids.sequential import SequentialIds
-from lengthgen.registry import Registry
 
 IDS: Registry[IdScheme] = Registry(
     {

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.random import Generator
 
+from lengthgen.config.spec import Natural, Spec
 from lengthgen.errors import InputError
 from lengthgen.ids.scheme import IdScheme, InputBounds, TokenLayout
-from lengthgen.spec import Natural, Spec
 
 
 def count_runs(digits: np.ndarray) -> np.ndarray:

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.random import Generator
 
+from lengthgen.config.spec import Count, Spec
 from lengthgen.errors import InputError
 from lengthgen.ids.scheme import IdScheme, InputBounds, TokenLayout, require_room
-from lengthgen.spec import Count, Spec
 
 
 class CoupledIds(IdScheme):

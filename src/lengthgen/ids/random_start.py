@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.random import Generator
 
+from lengthgen.config.spec import Count, Spec
 from lengthgen.ids.scheme import InputBounds, TokenLayout, require_room
 from lengthgen.ids.sequential import SequentialIds
-from lengthgen.spec import Count, Spec
 
 
 class RandomStartIds(SequentialIds):

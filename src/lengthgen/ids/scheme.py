@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.random import Generator
 
+from lengthgen.config.spec import Spec
 from lengthgen.errors import InputError, OutOfRangeError
-from lengthgen.spec import Spec
 
 _SAMPLED_TOKENS, _MOST_SAMPLES = 1_000_000, 2000
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
+from lengthgen.config.spec import Count, Positive, Spec
 from lengthgen.errors import InputError
-from lengthgen.spec import Count, Positive, Spec
 
 BLOCK_KEYS = {"feed_forward", "activation", "norm_at", "qk_norm", "convolution", "dropout", "query_noise", "query_gain"}
 """The keys that only the built-in block reads."""

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from lengthgen.attention import AttentionPlan, Cache, Observer, Pattern, Shape
 from lengthgen.attention.arguments import check_tensors
+from lengthgen.config.registry import Choice, Registry
+from lengthgen.config.spec import Spec
 from lengthgen.errors import InputError
 from lengthgen.model.config import ModelConfig
 from lengthgen.model.decoder import Decoder
 from lengthgen.model.layers import AttentionChoices
 from lengthgen.model.packing import Packing
-from lengthgen.registry import Choice, Registry
-from lengthgen.spec import Spec
 
 
 class _UsersModule(nn.Module):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lengthgen.attention import AttentionPlan, Cache, Observer, Pattern, Shape, attend_layer, plan_attention
+from lengthgen.config.registry import built_in_kind
 from lengthgen.encodings.learned import Learned
 from lengthgen.model.block import TransformerBlock, make_linear, make_norm
 from lengthgen.model.config import ModelConfig
@@ -16,7 +17,6 @@ from lengthgen.model.layers import AttentionChoices, Positions
 from lengthgen.model.noise import Share
 from lengthgen.model.orthogonal import make_orthogonal
 from lengthgen.model.packing import Packing
-from lengthgen.registry import built_in_kind
 
 
 class Decoder(nn.Module):

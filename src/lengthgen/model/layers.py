@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from lengthgen.attention import Encoding, EncodingChain, Pattern, Shape, Weighting
+from lengthgen.config.registry import Choice
 from lengthgen.errors import under
-from lengthgen.registry import Choice
 
 
 @dataclass(frozen=True)

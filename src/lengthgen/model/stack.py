@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lengthgen.attention import AttentionPlan
+from lengthgen.config.registry import built_in_kind
 from lengthgen.model.block import TransformerBlock
 from lengthgen.model.convolution import CausalConvolution
 from lengthgen.model.decoder import Decoder
 from lengthgen.model.noise import Noise
 from lengthgen.model.packing import Packing
-from lengthgen.registry import built_in_kind
 
 IGNORED = -100
 """In place of a target that does not count."""

@@ -4,11 +4,11 @@ from typing import Any
 
 from lengthgen.attention import Pattern
 from lengthgen.attention.pattern import CausalPattern
+from lengthgen.config.registry import Registry
 from lengthgen.patterns.blockwise import BlockwisePattern
 from lengthgen.patterns.id_window import IdWindowPattern
 from lengthgen.patterns.stencil import StencilPattern
 from lengthgen.patterns.window import WindowPattern
-from lengthgen.registry import Registry
 
 PATTERNS: Registry[Pattern] = Registry(
     {

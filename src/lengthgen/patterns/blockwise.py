@@ -5,8 +5,8 @@ from typing import Self
 from torch import Tensor
 
 from lengthgen.attention import Pattern
+from lengthgen.config.spec import Count, Spec, StudySizes
 from lengthgen.errors import InputError
-from lengthgen.spec import Count, Spec, StudySizes
 
 
 class BlockwisePattern(Pattern):

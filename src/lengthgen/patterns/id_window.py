@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from lengthgen.attention import Candidates, Pattern, Tile, Tokens
+from lengthgen.config.spec import Natural, Spec
 from lengthgen.patterns.id_lookup import FEW_QUERIES, IdTable, if_narrow, search_sorted
-from lengthgen.spec import Natural, Spec
 
 _MOST_PROBES = 256
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lengthgen.attention import Candidates, Pattern, Tile, Tokens
 from lengthgen.attention.stencil import ANY, Offsets, by_fixed_levels, find_offset, require_levels
+from lengthgen.config.spec import Natural, Spec
 from lengthgen.errors import InputError
 from lengthgen.patterns.id_lookup import FEW_QUERIES, IdTable, if_narrow, search_offsets
-from lengthgen.spec import Natural, Spec
 
 
 class StencilPattern(Pattern):

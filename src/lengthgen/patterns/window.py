@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lengthgen.attention import Pattern, Region, Tile
 from lengthgen.attention.reading import may_read
+from lengthgen.config.spec import Count, Natural, Spec, StudySizes
 from lengthgen.errors import InputError
-from lengthgen.spec import Count, Natural, Spec, StudySizes
 
 
 class WindowPattern(Pattern):

@@ -5,12 +5,12 @@ import warnings
 from contextlib import ExitStack
 from typing import Any
 
+from lengthgen.config.spec import MAX_LENGTH
 from lengthgen.pretrained.methods import ExtensionMethod, WindowExtension
 from lengthgen.pretrained.model_info import UnsupportedError, global_rope
 from lengthgen.pretrained.patching import shadow
 from lengthgen.pretrained.rotary import RotaryModule, rope_changes
 from lengthgen.pretrained.self_check import SelfCheck
-from lengthgen.spec import MAX_LENGTH
 
 _ALWAYS_SLIDING, _MAYBE_SLIDING = ("mistral", "mixtral", "phi3"), ("qwen2", "qwen3")
 """The families whose code is known to give every layer the config's `sliding_window`, the latter if asked to."""

@@ -8,6 +8,8 @@ from typing import Annotated, Any, cast
 import torch
 from pydantic import Field
 
+from lengthgen.config.registry import as_table
+from lengthgen.config.spec import Length, Spec
 from lengthgen.errors import InputError, require_extra
 from lengthgen.pretrained.configs import config_changes, save_extended, save_with_warning
 from lengthgen.pretrained.methods import EXTENSIONS, ExtensionMethod
@@ -16,8 +18,6 @@ from lengthgen.pretrained.override import AttentionOverride
 from lengthgen.pretrained.patching import shadow
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.pretrained.snippets import call_text
-from lengthgen.registry import as_table
-from lengthgen.spec import Length, Spec
 
 _MARK = "_lengthgen_method"
 

@@ -4,12 +4,12 @@ import math
 from typing import Any, ClassVar, Self
 
 from lengthgen.attention import Pattern
+from lengthgen.config.registry import Registry
+from lengthgen.config.spec import Count, Natural, Positive, Spec
 from lengthgen.encodings.rope_scaling import Factor
 from lengthgen.errors import InputError
 from lengthgen.patterns import pattern
 from lengthgen.pretrained import remaps
-from lengthgen.registry import Registry
-from lengthgen.spec import Count, Natural, Positive, Spec
 
 
 class ExtensionMethod:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.errors import InputError
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.methods import EXTENSIONS
@@ -14,7 +15,6 @@ from lengthgen.probe.chat import leading_tokens
 from lengthgen.probe.passages import Passage
 from lengthgen.probe.scorer import PassageScorer
 from lengthgen.store.probe_records import KeyTokens
-from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 GAIN, MOST_LOSS = 2.0, 2.0
 """A key token's loss falls by more than `GAIN` nats with the long context, to below `MOST_LOSS`."""

@@ -11,7 +11,7 @@ from lengthgen.probe.recall import recalls, task_scores
 from lengthgen.probe.results import ProbeResult
 from lengthgen.report.kit.page import Section, write_report
 from lengthgen.report.kit.sheets import RESULT_COLUMNS, write_csv
-from lengthgen.store.folders import ProbeFolder
+from lengthgen.store.probe_folder import ProbeFolder
 from lengthgen.store.probe_records import LossValues
 from lengthgen.store.run_records import DiagnosisRecord
 

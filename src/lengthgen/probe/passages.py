@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from lengthgen.data.documents import file_notices, list_files, locate, read_documents
+from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.errors import InputError
-from lengthgen.tasks.text.documents import file_notices, list_files, locate, read_documents
-from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 SCREENED = 2
 """Passages on which methods are chosen."""

@@ -10,6 +10,9 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field
 
+from lengthgen.config.spec import Length, Lengths, Spec, as_list
+from lengthgen.data.documents import locate
+from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.devices import require_memory
 from lengthgen.errors import InputError, require_extra, suggest, under
 from lengthgen.pretrained.extension import redundancy, try_out
@@ -23,10 +26,7 @@ from lengthgen.probe.key_tokens import Judge
 from lengthgen.probe.passages import PassageSelection, select
 from lengthgen.probe.questions import read_questions
 from lengthgen.probe.scorer import PassageScorer
-from lengthgen.spec import Length, Lengths, Spec, as_list
 from lengthgen.store.probe_records import ExtensionRecord, ProbeIdentity, ProbeManifest
-from lengthgen.tasks.text.documents import locate
-from lengthgen.tasks.text.tokenizers import HFTokenizer
 from lengthgen.version import __version__
 
 BASELINES = ("stock", "truncate")

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from lengthgen.data.documents import clean_text
+from lengthgen.data.pair_files import read_rows
 from lengthgen.errors import InputError
 from lengthgen.probe.quiz import OWN, PromptWriter, Question, Quiz
-from lengthgen.tasks.pairs.reading import read_rows
-from lengthgen.tasks.text.documents import clean_text
 
 FIELDS = ["document", "question", "answer"]
 DEPTHS = (0, 50, 100)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
+from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.probe.chat import Frame
-from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 OWN = "questions"
 """The task of the user's own questions."""

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from lengthgen.errors import InputError
 from lengthgen.stats import Interval, mean_interval
-from lengthgen.store.folders import ProbeFolder
+from lengthgen.store.probe_folder import ProbeFolder
 from lengthgen.store.probe_records import (
     Answer,
     Cost,

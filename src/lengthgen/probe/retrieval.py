@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.errors import InputError
 from lengthgen.probe.chat import Frame
 from lengthgen.streams import Stream
-from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 DEPTHS = (10, 50, 90)
 """Where an asked needle lies, in percent of the text."""

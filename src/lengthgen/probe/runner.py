@@ -14,7 +14,7 @@ from lengthgen.probe.recall import Telling, find_telling
 from lengthgen.probe.recall_schedule import RecallSchedule
 from lengthgen.probe.results import ProbeResult
 from lengthgen.probe.schedule import PlannedMeasurement, ProbeSchedule
-from lengthgen.store.folders import ProbeFolder
+from lengthgen.store.probe_folder import ProbeFolder
 from lengthgen.store.probe_records import Answer, LossValues, Measurement, OutOfRange, RecallValues
 from lengthgen.store.records import dump_record
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.diagnostics.diagnosis import diagnose
 from lengthgen.evaluation.perplexity import bin_positions
 from lengthgen.pretrained.predictor import HFPredictor
@@ -13,7 +14,6 @@ from lengthgen.probe.retrieval import RetrievalPrompt, write_prompt
 from lengthgen.store.probe_records import LossValues, RetrievalValues
 from lengthgen.store.run_records import DiagnosisRecord
 from lengthgen.tasks import Sequences
-from lengthgen.tasks.text.tokenizers import HFTokenizer
 
 _SAMPLED_AN_OCTAVE = 128
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lengthgen.checks.model import FailedCheckError, check_decoder, disturb
 from lengthgen.devices import seeded
 from lengthgen.errors import OutOfRangeError
 from lengthgen.model import Decoder
@@ -12,7 +13,6 @@ from lengthgen.runs.method import Method
 from lengthgen.runs.spec import TrainingSpec
 from lengthgen.store.files import digest
 from lengthgen.tasks import Batch, DataSource
-from lengthgen.verify.model_check import FailedCheckError, check_decoder, disturb
 from lengthgen.version import __version__
 
 _MOST_TOKENS = 384

@@ -8,6 +8,9 @@ from typing import Any
 from lengthgen.attention import Encoding
 from lengthgen.attention.hooks import unsuited
 from lengthgen.attention.stencil import require_levels
+from lengthgen.config.options import check_keys
+from lengthgen.config.registry import Choice, as_table
+from lengthgen.config.spec import StudySizes, as_list
 from lengthgen.encodings import ENCODINGS, check_list
 from lengthgen.encodings.offset_table import OffsetTable
 from lengthgen.errors import InputError, shorten, under
@@ -16,10 +19,7 @@ from lengthgen.model import ModelConfig
 from lengthgen.model.config import BLOCK_KEYS
 from lengthgen.model.custom import BLOCKS, MODELS
 from lengthgen.model.layers import AttentionChoices, LayerChoices, acts_on_input
-from lengthgen.options import check_keys
 from lengthgen.patterns import PATTERNS, StencilPattern
-from lengthgen.registry import Choice, as_table
-from lengthgen.spec import StudySizes, as_list
 from lengthgen.weightings import WEIGHTINGS
 
 Files = Mapping[str, Path]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from lengthgen.certify.certificate import certify
 from lengthgen.diagnostics.diagnosis import attention_maps, diagnose
 from lengthgen.evaluation import DecoderPredictor, Evaluator
 from lengthgen.runs.stored import StoredMethod, restore_predictor
@@ -18,7 +19,6 @@ from lengthgen.store.run_records import Certificate, Counterexample, LengthScore
 from lengthgen.store.study_records import MethodRecord
 from lengthgen.tasks import Size, Task
 from lengthgen.training.checkpoints import read_tensors, serialize
-from lengthgen.verify.certificate import certify
 
 Announce = Callable[[str], None]
 _DIAGNOSED_TOKENS = 1 << 16

@@ -8,23 +8,23 @@ import numpy as np
 import torch
 
 from lengthgen.attention import Encoding
+from lengthgen.certify.conditions import check_conditions
+from lengthgen.checks.ids import id_faults, id_warnings
+from lengthgen.config.options import merge
+from lengthgen.config.registry import Choice, as_table
+from lengthgen.config.spec import as_list
 from lengthgen.diagnostics.receptive_field import theoretical_field
 from lengthgen.errors import InputError, under
 from lengthgen.evaluation import EvalConfig, Evaluator, evaluator_for
 from lengthgen.model import Decoder
 from lengthgen.model.layers import AttentionChoices
-from lengthgen.options import merge
 from lengthgen.patterns import PATTERNS, IdWindowPattern, StencilPattern
 from lengthgen.plugins import Plugin
-from lengthgen.registry import Choice, as_table
 from lengthgen.runs.choices import Files, check_attention, read_encodings
 from lengthgen.runs.spec import TrainingSpec, plugins_of
-from lengthgen.spec import as_list
 from lengthgen.store.study_records import Imports, MethodRecord
 from lengthgen.tasks import DataSource, Mixture, RuleTask, Sequences
 from lengthgen.training.config import TrainConfig
-from lengthgen.verify.conditions import check_conditions
-from lengthgen.verify.ids_check import id_faults, id_warnings
 
 _CHECKED_TOKENS = 20_000
 

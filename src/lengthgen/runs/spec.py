@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import torch
 
+from lengthgen.config.registry import Choice, user_file
+from lengthgen.config.spec import StudySizes
 from lengthgen.devices import seeded
 from lengthgen.errors import InputError, under
 from lengthgen.ids import IDS, IdScheme, InputBounds
@@ -14,9 +16,7 @@ from lengthgen.model import Decoder, ModelConfig
 from lengthgen.model.custom import CustomDecoder
 from lengthgen.model.layers import AttentionChoices
 from lengthgen.plugins import Plugin
-from lengthgen.registry import Choice, user_file
 from lengthgen.runs.choices import Files, filled, read_attention, read_model
-from lengthgen.spec import StudySizes
 from lengthgen.store.files import digest
 from lengthgen.store.records import dump_record
 from lengthgen.store.study_records import CORPUS_SOURCES, OPERATIONAL, TRACKING, TrainingRecord

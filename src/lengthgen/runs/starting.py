@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from lengthgen.config.registry import as_table
 from lengthgen.errors import InputError, shorten, under
 from lengthgen.model import Decoder, ModelConfig
-from lengthgen.registry import as_table
 from lengthgen.runs.spec import TrainingSpec
 from lengthgen.store.files import file_digest
 from lengthgen.store.folders import require_own_weights

@@ -8,16 +8,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from lengthgen.config.registry import as_table, user_file
+from lengthgen.config.spec import as_list
 from lengthgen.devices import seeded
 from lengthgen.errors import InputError, describe, suggest
 from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator
-from lengthgen.registry import as_table, user_file
 from lengthgen.runs.checking import check_trained, users_parts
 from lengthgen.runs.code import copy_code, find_code
 from lengthgen.runs.limits import check_tests
 from lengthgen.runs.method import Method
 from lengthgen.runs.spec import TrainingSpec
-from lengthgen.spec import as_list
 from lengthgen.store.folders import StudyFolder
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.study_records import MethodRecord, RunConfig, StartRecord

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from lengthgen.attention import Encoding, Pattern, Shape, Weighting
+from lengthgen.checks.corpus import corpus_warnings
+from lengthgen.checks.tasks import pairs_warnings, task_warnings
+from lengthgen.config.options import leaves
 from lengthgen.devices import seeded
 from lengthgen.model import ModelConfig
 from lengthgen.model.layers import acts_on_input
-from lengthgen.options import leaves
 from lengthgen.runs.choices import unread_keys
 from lengthgen.runs.method import Method
 from lengthgen.tasks import DataSource, Mixture, Pairs, Task, Text
-from lengthgen.verify.corpus_check import corpus_warnings
-from lengthgen.verify.task_check import pairs_warnings, task_warnings
 
 _HOOKS = ("embed", "transform", "bias", "pair_bias", "rescore", "rescore_rows")
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from lengthgen.errors import DamagedError, DifferentStudyError, InputError
-from lengthgen.store.files import FORMAT, digest, read_json, read_versioned, write_checked, write_json
+from lengthgen.store.files import FORMAT, read_versioned, write_checked
 from lengthgen.store.locks import locked
-from lengthgen.store.probe_records import Measurement, ProbeManifest
 from lengthgen.store.records import dump_record, load_record
 from lengthgen.store.run_folder import TRIALS, RunFolder, home_of
 from lengthgen.store.study_records import MethodRecord, RunEntry, StudyManifest
@@ -72,24 +71,6 @@ class ResultFolder(Generic[M]):
 
     def write_manifest(self, manifest: M) -> None:
         write_checked(self.manifest_file, {**dump_record(manifest), "format": FORMAT})
-
-
-class ProbeFolder(ResultFolder[ProbeManifest]):
-    """The folder of a probe: the measurements of one pretrained model on one corpus."""
-
-    manifest_name = "probe.json"
-    manifest_type = ProbeManifest
-
-    def measurement_file(self, settings: Any) -> Path:
-        """The file of the measurement that depends on just these settings."""
-        return self.path / "measurements" / f"{digest(settings)}.json"
-
-    def measurement(self, settings: Any) -> Measurement:
-        file = self.measurement_file(settings)
-        return Measurement.load(read_json(file), file)
-
-    def write_measurement(self, settings: Any, measurement: Measurement) -> None:
-        write_json(self.measurement_file(settings), measurement.dump(), durable=False)
 
 
 class StudyFolder(ResultFolder[StudyManifest]):

@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lengthgen.config.options import leaves
 from lengthgen.errors import InputError, shorten
-from lengthgen.options import leaves
 from lengthgen.runs.code import changed_import
 from lengthgen.runs.spec import TrainingSpec
 from lengthgen.store.study_records import Imports, MethodRecord
 from lengthgen.study.sizing import UnsizedMethod, sized_for
-from lengthgen.tasks.text.task import changed_input
+from lengthgen.tasks.text import changed_input
 
 
 def training_difference(

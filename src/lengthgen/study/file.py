@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from lengthgen import recipes
+from lengthgen.config.options import Key, OptionTable, check_keys, has, merge, nest, parse_toml, plain, read_override
+from lengthgen.config.sweeps import MOST_METHODS, Point, changed, expand_sweep
+from lengthgen.data.textfiles import is_utf8, open_text
 from lengthgen.errors import InputError, shorten, suggest, under
-from lengthgen.options import Key, OptionTable, check_keys, has, merge, nest, parse_toml, plain, read_override
 from lengthgen.store.method_names import MethodNames, name_on
 from lengthgen.store.study_records import TuningRecord
 from lengthgen.study.seeds import read_seeds
 from lengthgen.study.slurm_config import SlurmConfig
 from lengthgen.study.suite import NO_SUITE, SuiteEntry, check_named_table, read_suite
-from lengthgen.study.sweeps import MOST_METHODS, Point, changed, expand_sweep
 from lengthgen.study.tune_config import VARIABLE, TuneConfig
-from lengthgen.textfiles import is_utf8, open_text
 
 MOST_RUNS = 10_000
 _MOST_CHARACTERS = 1_000_000

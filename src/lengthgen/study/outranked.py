@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from lengthgen.options import Key, has, leaves
+from lengthgen.config.options import Key, has, leaves
+from lengthgen.config.sweeps import Grid
 from lengthgen.study.file import MethodDraft, StudyFile
-from lengthgen.study.sweeps import Grid
 
 
 def kept_values(study: StudyFile) -> list[str]:

@@ -9,6 +9,7 @@ from itertools import chain, compress
 from operator import or_
 from pathlib import Path
 
+from lengthgen.config.sweeps import label
 from lengthgen.devices import Hardware, count_cores
 from lengthgen.errors import DifferentStudyError, InputError, require_extra, shorten, suggest, under
 from lengthgen.evaluation.pairs import NO_LEAK
@@ -42,7 +43,6 @@ from lengthgen.study.plugin_checker import PluginChecker, Verdict
 from lengthgen.study.seeds import require_fresh
 from lengthgen.study.sizing import MethodReader, UnsizedMethod, share_windows, sized_for, tracking_warnings
 from lengthgen.study.stored import StoredStudy, run_methods, sound_config
-from lengthgen.study.sweeps import label
 from lengthgen.tasks import DataSource
 
 _WORK_A_THREAD = 2 * 10**8

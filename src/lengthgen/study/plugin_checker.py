@@ -13,6 +13,7 @@ from pathlib import Path
 from threading import Timer
 from typing import Any
 
+from lengthgen.checks.model import FailedCheckError
 from lengthgen.errors import describe
 from lengthgen.evaluation import EvalConfig
 from lengthgen.runs.checking import check_untrained
@@ -20,7 +21,6 @@ from lengthgen.runs.method import Method
 from lengthgen.runs.spec import TrainingSpec
 from lengthgen.store.records import dump_record, load_record
 from lengthgen.store.study_records import Imports, MethodRecord
-from lengthgen.verify.model_check import FailedCheckError
 
 PATIENCE_SECONDS = 120
 

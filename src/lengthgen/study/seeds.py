@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
+from lengthgen.config.options import check_keys
 from lengthgen.errors import InputError, shorten, under
-from lengthgen.options import check_keys
 
 MOST_SEEDS = 1000
 

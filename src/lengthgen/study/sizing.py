@@ -8,18 +8,18 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
+from lengthgen.config.options import has
+from lengthgen.data.documents import file_notices
 from lengthgen.devices import Hardware
 from lengthgen.errors import InputError, under
 from lengthgen.evaluation import EvalConfig, Evaluator, evaluator_for
 from lengthgen.ids import InputBounds
-from lengthgen.options import has
 from lengthgen.runs.limits import check_batches, check_model, check_tests
 from lengthgen.runs.spec import TrainingSpec
 from lengthgen.store.files import digest
 from lengthgen.store.study_records import MethodRecord
 from lengthgen.study.file import MethodDraft, StudyFile
 from lengthgen.tasks import DataSource, Pairs, RuleTask, Size, Text
-from lengthgen.tasks.text.documents import file_notices
 from lengthgen.training.loop import tracking_evaluator
 from lengthgen.training.selection import selection_evaluator
 

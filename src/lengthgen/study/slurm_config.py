@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field
 
+from lengthgen.config.spec import Count, Natural, Spec, as_list
 from lengthgen.errors import InputError, shorten
-from lengthgen.spec import Count, Natural, Spec, as_list
 
 
 def _read_minutes(value: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from lengthgen.config.options import OptionTable, check_keys, has
 from lengthgen.errors import InputError, shorten, suggest, under
-from lengthgen.options import OptionTable, check_keys, has
 
 _KEYS = ("task", "model", "train", "eval", "tune", "caption")
 

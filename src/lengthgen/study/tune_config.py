@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from lengthgen.config.options import check_keys
+from lengthgen.config.spec import Count, Length, Lengths, Spec
+from lengthgen.config.sweeps import MOST_METHODS, Grid, Point
 from lengthgen.errors import InputError, under
-from lengthgen.options import check_keys
-from lengthgen.spec import Count, Length, Lengths, Spec
 from lengthgen.study.seeds import read_seeds, require_fresh
-from lengthgen.study.sweeps import MOST_METHODS, Grid, Point
 
 VARIABLE = ("task", "model", "train", "eval", "ids", "encoding", "pattern", "weighting", "per_layer")
 """The top-level keys under which a grid may vary values."""

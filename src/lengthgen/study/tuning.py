@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from lengthgen.config.options import has, leaves
+from lengthgen.config.sweeps import Point, changed, name_at
 from lengthgen.devices import Hardware
 from lengthgen.errors import InputError
 from lengthgen.metrics import METRICS
-from lengthgen.options import has, leaves
 from lengthgen.runs.measuring import is_complete
 from lengthgen.runs.starting import FREE_KEYS, source_method
 from lengthgen.store.folders import StudyFolder, trial_path
@@ -22,7 +23,6 @@ from lengthgen.study.file import MethodDraft, StudyFile
 from lengthgen.study.plan import StudyPlan, different_study, select_methods
 from lengthgen.study.seeds import read_seeds
 from lengthgen.study.stored import StoredStudy
-from lengthgen.study.sweeps import Point, changed, name_at
 
 _VALIDATION = {"split": "validation", "second_lengths": None, "certify": False, "diagnostics": False}
 Cells = dict[int, LengthScores]

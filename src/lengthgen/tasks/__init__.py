@@ -1,6 +1,6 @@
 """What models are trained and tested on."""
 
-from lengthgen.registry import Registry
+from lengthgen.config.registry import Registry
 from lengthgen.tasks.addition import Addition
 from lengthgen.tasks.base import DataSource, Size, join_tokens
 from lengthgen.tasks.columns import Column, Columns
@@ -12,13 +12,13 @@ from lengthgen.tasks.minesweeper import Minesweeper
 from lengthgen.tasks.mixture import Mixture
 from lengthgen.tasks.mqar import AssociativeRecall
 from lengthgen.tasks.multiplication import Multiplication
-from lengthgen.tasks.pairs.task import Pairs
+from lengthgen.tasks.pairs import Pairs
 from lengthgen.tasks.rule.task import RuleTask
 from lengthgen.tasks.sequences import Batch, Sequences
 from lengthgen.tasks.sort import Sort
 from lengthgen.tasks.strings import Copy, Parity, Reverse
 from lengthgen.tasks.symbolic import Example, Task
-from lengthgen.tasks.text.task import Text
+from lengthgen.tasks.text import Text
 
 TASKS: Registry[DataSource] = Registry(
     {

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import Field, model_validator
 
+from lengthgen.config.spec import Count
 from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.ids import InputBounds
-from lengthgen.spec import Count
 from lengthgen.tasks import numbers
 from lengthgen.tasks.assembly import BuiltInTask, Segment, digit_segment, first
 from lengthgen.tasks.base import Size

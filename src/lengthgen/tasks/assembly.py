@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from lengthgen.config.spec import Fraction
 from lengthgen.ids import InputBounds
-from lengthgen.spec import Fraction
 from lengthgen.tasks.base import Size
 from lengthgen.tasks.sequences import Sequences
 from lengthgen.tasks.symbolic import BOUNDARY, Task

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from numpy.random import Generator
 
+from lengthgen.config.spec import Spec
 from lengthgen.errors import InputError
 from lengthgen.ids import InputBounds
-from lengthgen.spec import Spec
 from lengthgen.tasks.sequences import Sequences
 
 

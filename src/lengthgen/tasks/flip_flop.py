@@ -11,8 +11,8 @@ from typing import Annotated, Any, ClassVar
 from numpy.random import Generator
 from pydantic import Field
 
+from lengthgen.config.spec import Fraction, Length
 from lengthgen.errors import InputError, shorten
-from lengthgen.spec import Fraction, Length
 from lengthgen.tasks import numbers
 from lengthgen.tasks.base import Size
 from lengthgen.tasks.symbolic import Example, Task

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.random import Generator
 
 from lengthgen.attention.stencil import ANY, Offset
-from lengthgen.spec import Length
+from lengthgen.config.spec import Length
 from lengthgen.tasks import numbers
 from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, first
 from lengthgen.tasks.base import Size

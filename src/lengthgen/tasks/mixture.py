@@ -14,12 +14,12 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import Field
 
+from lengthgen.config.registry import Choice, as_table
+from lengthgen.config.spec import Positive, Spec, TestName
 from lengthgen.errors import InputError, shorten, suggest, under
 from lengthgen.ids import InputBounds
-from lengthgen.registry import Choice, as_table
-from lengthgen.spec import Positive, Spec, TestName
 from lengthgen.tasks.base import Size
-from lengthgen.tasks.pairs.task import Pairs
+from lengthgen.tasks.pairs import Pairs
 from lengthgen.tasks.rule.task import RuleTask
 from lengthgen.tasks.sequences import Sequences
 from lengthgen.tasks.symbolic import Task

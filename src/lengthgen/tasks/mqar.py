@@ -12,8 +12,8 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import Field
 
+from lengthgen.config.spec import Count, Positive
 from lengthgen.errors import InputError, shorten
-from lengthgen.spec import Count, Positive
 from lengthgen.tasks.base import Size
 from lengthgen.tasks.numbers import tidy
 from lengthgen.tasks.symbolic import Example, Task

@@ -8,8 +8,8 @@ import re
 import numpy as np
 from numpy.random import Generator
 
+from lengthgen.config.spec import MAX_LENGTH
 from lengthgen.errors import InputError, shorten
-from lengthgen.spec import MAX_LENGTH
 from lengthgen.tasks.assembly import first
 
 _SEPARATORS = ",_'’ \u00a0\u2009\u202f"

@@ -8,8 +8,8 @@ from typing import Annotated
 from numpy.random import Generator
 from pydantic import Field
 
+from lengthgen.config.spec import Count
 from lengthgen.errors import InputError, shorten
-from lengthgen.spec import Count
 from lengthgen.tasks.base import Size
 from lengthgen.tasks.numbers import tidy
 from lengthgen.tasks.symbolic import Example, Task

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import model_validator
 
+from lengthgen.config.spec import MAX_LENGTH, Length, Spec
 from lengthgen.errors import InputError, shorten
 from lengthgen.ids import InputBounds
 from lengthgen.ids.abacus import count_runs
-from lengthgen.spec import MAX_LENGTH, Length, Spec
 from lengthgen.tasks.base import DataSource, Size
 from lengthgen.tasks.columns import Columns
 from lengthgen.tasks.sequences import Sequences

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from lengthgen.config.spec import Count, Fraction, Length, Lengths, Natural, Positive, Spec
 from lengthgen.errors import InputError
-from lengthgen.spec import Count, Fraction, Length, Lengths, Natural, Positive, Spec
 
 
 class SelectConfig(Spec):

@@ -3,8 +3,8 @@
 from typing import Any
 
 from lengthgen.attention import Shape, Weighting
-from lengthgen.registry import Registry
-from lengthgen.spec import Count, Spec
+from lengthgen.config.registry import Registry
+from lengthgen.config.spec import Count, Spec
 from lengthgen.weightings.entmax import Entmax
 from lengthgen.weightings.softmax import Softmax
 from lengthgen.weightings.stick_breaking import StickBreaking

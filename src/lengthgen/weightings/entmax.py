@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from lengthgen.attention import Tile, Weighting
 from lengthgen.attention.reading import may_read
-from lengthgen.spec import Spec
+from lengthgen.config.spec import Spec
 
 _MOST_ROUNDS = 30
 _CACHED_VALUES = 2**17

@@ -11,7 +11,7 @@ from torch.profiler import profile
 import lengthgen as lg
 from lengthgen.attention import backends, plan_and_attend
 from lengthgen.attention.backends.tiled import kernels
-from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL, WHOLE
+from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL, WHOLE
 from tests.support.encodings import build_case
 
 

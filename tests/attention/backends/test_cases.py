@@ -11,7 +11,7 @@ from torch.nn.attention import flex_attention as flex_module
 import lengthgen as lg
 from lengthgen.attention import plan_and_attend
 from lengthgen.attention.backends.flex import backend as flex
-from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL
+from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL
 from tests.support import formulas
 from tests.support.encodings import build_case
 from tests.support.flex import serve_flex_by_hand

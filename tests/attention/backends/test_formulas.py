@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import lengthgen as lg
 from lengthgen.attention import plan_and_attend
 from lengthgen.attention.backends.tiled.tiles import Tiling
-from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL, WHOLE
+from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL, WHOLE
 from tests.support import formulas
 from tests.support.encodings import build_case
 

@@ -10,8 +10,8 @@ from torch.profiler import profile
 
 import lengthgen as lg
 from lengthgen.attention import backends, plan_and_attend
+from lengthgen.checks.contract import SMALL, WHOLE
 from lengthgen.pretrained.remaps import CappedPattern, DualChunkPattern, GroupedPattern
-from lengthgen.verify.contract import SMALL, WHOLE
 
 PATTERNS = [lg.pattern("window", size=5, sinks=2), CappedPattern(4), GroupedPattern(4, 3), DualChunkPattern(8, 2)]
 ROPE = lg.encoding("rope", heads=4, head_dim=8)

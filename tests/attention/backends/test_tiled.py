@@ -9,7 +9,7 @@ import torch
 import lengthgen as lg
 from lengthgen.attention import backends, plan_and_attend
 from lengthgen.attention.backends.tiled import learned_bias
-from lengthgen.verify.contract import CHECKED_PATTERNS, SMALL
+from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL
 from tests.support import formulas
 from tests.support.encodings import build_case
 from tests.support.kernels import spy_on_keys

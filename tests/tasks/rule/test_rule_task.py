@@ -3,11 +3,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lengthgen.certify.rule_contexts import RuleContexts
 from lengthgen.tasks import RuleTask
 from lengthgen.tasks.rule.alignment import ANSWER, BLANK, Alignment, Tap
 from lengthgen.tasks.rule.rule import Rule
 from lengthgen.tasks.rule.spelling import AnswerForm, Cutter, Template
-from lengthgen.verify.rule_contexts import RuleContexts
 
 LETTERS = "$ab→"
 texts = st.text(LETTERS, max_size=9)

@@ -5,12 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from lengthgen.data.documents import clean_text
 from lengthgen.errors import InputError, shorten
 from lengthgen.store.files import FORMAT, read_versioned, write_checked
 from lengthgen.store.records import dump_record, load_record
 from lengthgen.tasks.rule.alignment import ANSWER, BLANK, Alignment
 from lengthgen.tasks.rule.spelling import Fields, Template
-from lengthgen.tasks.text.documents import clean_text
 
 Tests = dict[int, list[tuple[str, str]]]
 """The prompts and answers of each test length."""

@@ -17,6 +17,8 @@ import numpy as np
 from numpy.random import Generator
 
 from lengthgen.attention.stencil import ANY, Offset
+from lengthgen.data.cache import Record, shelve, sound_folder
+from lengthgen.data.documents import locate
 from lengthgen.errors import InputError, under
 from lengthgen.ids import InputBounds
 from lengthgen.store.files import digest, file_digest
@@ -26,10 +28,8 @@ from lengthgen.tasks.rule.alignment import ANSWER, BLANK, Tap
 from lengthgen.tasks.rule.rule import Rule, RuleFile, Tests
 from lengthgen.tasks.rule.spelling import Fields
 from lengthgen.tasks.sequences import Sequences
-from lengthgen.tasks.shelf import Record, shelve, sound_folder
 from lengthgen.tasks.stencil_rule import StencilContext
 from lengthgen.tasks.symbolic import BOUNDARY, Task
-from lengthgen.tasks.text.documents import locate
 
 _ARROW = 1
 """Its token, and its line."""

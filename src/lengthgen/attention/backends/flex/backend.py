@@ -14,8 +14,8 @@ from lengthgen.attention.backends.flex.check import CHECKED_TOKENS, disagreement
 from lengthgen.attention.backends.flex.scores import score_function, table_size
 from lengthgen.attention.hooks import Hooks, needs_gradient, whole_tile
 from lengthgen.attention.plan import AttentionPlan
+from lengthgen.config.registry import built_in_kind
 from lengthgen.errors import InputError, describe, shorten
-from lengthgen.registry import built_in_kind
 
 _LEAST_CHANNELS = 16
 """The smallest head that the GPU's kernel takes. Smaller ones get channels of zeros."""

@@ -1,0 +1,1 @@
+"""Checks the classes and the data that users bring."""

@@ -1,0 +1,1 @@
+"""Typed options, the registry of kinds, TOML, overrides and sweeps."""

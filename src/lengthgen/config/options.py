@@ -1,0 +1,120 @@
+"""Merges and walks nested tables of options, and reads `KEY=VALUE` overrides into them."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from lengthgen.config.numerals import read_float, refuse_thousands
+from lengthgen.errors import InputError, shorten, suggest, under
+
+OptionTable = dict[str, Any]
+Key = tuple[str, ...]
+MOST_LEVELS = 32
+"""How deep keys and lists may be nested."""
+_WITH_KIND = ("task", "ids", "encoding", "pattern", "weighting", "scaling", "model")
+_MOST_ITEMS = 100_000
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*){{{MOST_LEVELS}}}""")
+_TOO_DEEP = f"keys and lists may be nested at most {MOST_LEVELS} deep"
+
+
+def parse_toml(text: str) -> OptionTable:
+    """Read TOML, or raise a `ValueError`."""
+    if _DEEP_KEY.search(text):  # tomllib's time grows with the square of a key's depth
+        raise InputError(_TOO_DEEP)
+    try:
+        return plain(tomllib.loads(text, parse_float=read_float))
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+
+
+def plain(value: Any, levels: int = MOST_LEVELS) -> Any:
+    """Turn Python's values into those of a study file: tuples and arrays into lists, and paths into text."""
+    if levels < 0:
+        raise InputError(_TOO_DEEP)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, levels - 1) for key, item in value.items()}
+    if isinstance(value, range) and value[_MOST_ITEMS:]:
+        raise InputError(f"a range may have at most {_MOST_ITEMS:,} numbers")
+    if isinstance(value, list | tuple | range):
+        return [plain(item, levels - 1) for item in value]
+    if isinstance(value, type):
+        raise InputError(f'a study names a class by its file, as in "my_file.py:{value.__name__}"')
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def merge(base: Any, change: Any, name: str = "") -> Any:
+    """Apply a change to a table of options, key by key. A bare kind counts as a table.
+
+    Another kind starts afresh, except for the task and the model: their sizes must not vanish in silence.
+    """
+    if isinstance(base, str) and isinstance(change, dict):
+        base = {"kind": base}
+    if isinstance(change, str) and isinstance(base, dict) and ("kind" in base or name in _WITH_KIND):
+        change = {"kind": change}
+    if name == "encoding" and isinstance(change, list) and isinstance(base, dict) and base and "kind" not in base:
+        raise InputError(f"{', '.join(base)} cannot apply to a list of encodings; put it in an entry of the list", name)
+    if not (isinstance(base, dict) and isinstance(change, dict)):
+        return change
+    if name == "shifts" and not change:
+        return change
+    if name not in ("task", "model") and "kind" in base and change.get("kind", base["kind"]) != base["kind"]:
+        return change
+    return base | {key: merge(base.get(key), value, key) for key, value in change.items()}
+
+
+def nest(key: Key, value: Any) -> OptionTable:
+    """Build the table that holds `value` under a dotted key."""
+    if len(key) > MOST_LEVELS:
+        raise InputError(_TOO_DEEP)
+    return {key[0]: nest(key[1:], value) if key[1:] else value}
+
+
+def leaves(table: OptionTable, above: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Yield the key and the value of everything in a nested table that is not itself a table."""
+    for name, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, (*above, name))
+        else:
+            yield (*above, name), value
+
+
+def has(table: Any, key: Key) -> bool:
+    """Whether a nested table holds a key. A bare kind counts as a table."""
+    if isinstance(table, str) and key == ("kind",):
+        return True
+    return not key or (isinstance(table, dict) and key[0] in table and has(table[key[0]], key[1:]))
+
+
+def read_override(text: str) -> OptionTable:
+    """Read `KEY=VALUE` as a table. VALUE is TOML, but since shells strip quotes, a bare word or `1,2,3` will do."""
+    match = re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^="'])+)=(.*)""", text, re.DOTALL)
+    if match is None:
+        raise InputError(f"{shorten(text)!r} is not an override. Write KEY=VALUE, as in train.steps=500.")
+    try:
+        ((key, _),) = leaves(parse_toml(f"{match[1]} = 0"))
+    except InputError as error:
+        raise InputError(error.reason, shorten(match[1])) from None
+    except ValueError:
+        raise InputError(f"{shorten(match[1])!r} is not a key. Write KEY=VALUE, as in train.steps=500.") from None
+    value = match[2].strip()
+    if re.fullmatch(r"[][0-9.ek_,\s]+", value):
+        with under(".".join(key)):
+            refuse_thousands(value)
+    if re.fullmatch(r"\[?\s*[0-9][0-9.ek_]*\s*(,\s*[0-9][0-9.ek_]*\s*)+\]?|\[[0-9.]+k\]", value):
+        value = "[" + re.sub(r"([0-9.]+k)", r'"\1"', value.strip("[]")) + "]"
+    try:
+        return nest(key, parse_toml(f"value = {value}")["value"])
+    except ValueError as error:
+        if not value or value[0] in "[{\"'":
+            raise InputError(f"the override {shorten(text)!r} has no valid TOML value: {error}") from None
+        return nest(key, {"true": True, "false": False}.get(value.lower(), value))
+
+
+def check_keys(table: Iterable[str], known: Sequence[str]) -> None:
+    for key in table:
+        if key not in known:
+            raise InputError(f"unknown key. {suggest(key, known)}", key)

@@ -1,0 +1,129 @@
+"""Turns a kind's name, or a user's `file.py:Class`, and its options into a checked choice."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
+
+from lengthgen.config.spec import Spec, StudySizes
+from lengthgen.errors import InputError, shorten, suggest
+from lengthgen.plugins import Plugin, import_plugin
+
+T = TypeVar("T")
+_BUILT_IN: dict[type, str] = {}
+
+
+@dataclass(frozen=True)
+class Choice(Generic[T]):
+    """A kind with validated options."""
+
+    kind: str
+    cls: type[T]
+    config: Spec
+    plugin: Plugin | None = None
+    """The user's file, if the kind is not built in."""
+    parts: Mapping[str, "Choice[T]"] = field(default_factory=dict)
+    """The choices that its options name, if it is made of others."""
+
+    def build(self, *arguments: Any) -> T:
+        factory: Any = self.cls
+        if self.parts:
+            return factory(self.config, {name: part.build(*arguments) for name, part in self.parts.items()})
+        return factory(self.config, *arguments)
+
+    def fill(self, extent: StudySizes) -> Self:
+        return replace(self, config=self.config.fill(extent))
+
+    def dump(self) -> dict[str, Any]:
+        return {"kind": self.kind, **self.config.model_dump(mode="json")}
+
+
+class Registry(Generic[T]):
+    """Holds the kinds of one family, such as the encodings. Each class carries its options as a nested `Config`."""
+
+    def __init__(self, kinds: Mapping[str, type[T]], user_base: type | None = None) -> None:
+        self.kinds = dict(kinds)
+        self.user_base = user_base
+        _BUILT_IN.update({cls: kind for kind, cls in kinds.items()})
+
+    def choose(self, value: Any, folder: Path = Path(), files: Mapping[str, Path] | None = None) -> Choice[T]:
+        """Read a bare kind or a table with `kind`. A user's file is taken from `files`, or from `folder`."""
+        options = as_table(value)
+        cls, plugin = self._find(kind := options.pop("kind", None), folder, files)
+        config, parts = cls.Config.read(options), {}
+        if plugin is None and hasattr(cls, "choose_parts"):
+            parts = cls.choose_parts(config, lambda part: self.choose(part, folder, files))
+        return Choice(kind, cls, config, plugin, parts)
+
+    def fields(self, value: Any, folder: Path = Path(), files: Mapping[str, Path] | None = None) -> set[str]:
+        """The names of the options that `choose` would take."""
+        return set(self._find(as_table(value).get("kind"), folder, files)[0].Config.model_fields)
+
+    def _find(self, kind: Any, folder: Path, files: Mapping[str, Path] | None) -> tuple[Any, Plugin | None]:
+        if not isinstance(kind, str):
+            raise InputError(f'needs a kind, such as kind = "{next(iter(self.kinds), "mine.py:MyClass")}"')
+        if kind in self.kinds:
+            return self.kinds[kind], None
+        if self.user_base is not None and user_file(kind):
+            plugin = import_named(kind, folder, files)
+            return _find_class(plugin, kind.rpartition(":")[2], self.user_base), plugin
+        if self.user_base is not None and kind.lower().endswith(".py"):
+            raise InputError(f'name the class too, as in "{kind}:MyClass"')
+        if not self.kinds:
+            raise InputError(f'expected a class of your own, as in "mine.py:MyClass", not "{shorten(kind)}"')
+        hint = suggest(kind, self.kinds)
+        raise InputError(f'unknown kind "{shorten(kind)}". {hint} `lengthgen list` shows them all.')
+
+    def choose_with(self, kind: Any, options: dict[str, Any]) -> Choice[T]:
+        """As `choose`, for a call from Python: the options are apart, and the kind may be a class."""
+        if isinstance(kind, type) and self.user_base is not None and issubclass(kind, self.user_base):
+            cls: Any = kind
+            return Choice(kind.__name__, cls, cls.Config.read(options))
+        return self.choose(as_table(kind) | options)
+
+
+def built_in_kind(instance: object) -> str | None:
+    """The kind's name, if this is of a built-in class. A user's subclass of one has none."""
+    return _BUILT_IN.get(type(instance))
+
+
+def as_table(value: Any) -> dict[str, Any]:
+    """Copy a table, or turn a bare kind into one."""
+    if isinstance(value, str):
+        return {"kind": value}
+    if isinstance(value, dict):
+        return dict(value)
+    raise InputError(f"expected a kind's name or a table with `kind`, not {shorten(repr(value))}")
+
+
+def user_file(kind: str) -> str | None:
+    """The file part of `file.py:Class`."""
+    file = kind.rpartition(":")[0]
+    return file if file.lower().endswith(".py") else None
+
+
+def import_named(kind: str, folder: Path = Path(), files: Mapping[str, Path] | None = None) -> Plugin:
+    """Import the file of `file.py:Class`."""
+    file = kind.rpartition(":")[0]
+    source = ((files or {}).get(file) or folder / Path(file).expanduser()).resolve()
+    if not source.is_file():
+        raise InputError(f"{source} does not exist. In a study file, paths are relative to that file.")
+    return import_plugin(source)
+
+
+def _find_class(plugin: Plugin, name: str, base: type) -> type:
+    source, module = plugin.source, plugin.module
+    fitting = [
+        key
+        for key, value in vars(module).items()
+        if inspect.isclass(value) and issubclass(value, base) and value is not base
+    ]
+    if name not in fitting:
+        if hasattr(module, name):
+            raise InputError(f"{name} in {source.name} must be a subclass of lengthgen.{base.__name__}")
+        raise InputError(f'{source.name} has no class "{name}". {suggest(name, fitting)}')
+    cls = getattr(module, name)
+    if not (inspect.isclass(cls.Config) and issubclass(cls.Config, Spec)):
+        raise InputError(f"{name}.Config in {source.name} must be a subclass of lengthgen.Spec")
+    return cls

@@ -1,0 +1,153 @@
+"""Finds a corpus's files and streams their documents, holding little of any in memory."""
+
+import json
+import os
+import unicodedata
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from lengthgen.data.samples import PYTHON_SAMPLE, SAMPLE, python_library, speeches
+from lengthgen.data.textfiles import NotTextError, is_utf8, not_valid, open_text
+from lengthgen.errors import InputError, shorten, suggest
+
+_PIECE = 1 << 18
+_MOST_LISTED = 20
+_JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
+_LONGEST_RECORD = 1 << 26
+"""The most characters that are read to learn whether a file with another name is JSON Lines."""
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+
+
+def locate(path: str, origin: Path) -> Path:
+    if path in (SAMPLE, PYTHON_SAMPLE):
+        return speeches() if path == SAMPLE else python_library()
+    place = origin / Path(path).expanduser()
+    if not place.exists() and "\\" in path:
+        place = origin / path.replace("\\", "/")
+    if not place.exists():
+        raise InputError(f"{place} does not exist. In a study file, paths are relative to that file.")
+    return place
+
+
+def list_files(root: Path, skipped: list[str]) -> list[Path]:
+    """The files below `root` in a fixed order. Hidden ones and study folders go to `skipped`."""
+    if not root.is_dir():
+        return [root]
+    files, visited = [], set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        here = Path(folder)
+        if here.resolve() in visited or "study.lock" in names or ("study.json" in names and "runs" in folders):
+            folders.clear()
+            continue
+        visited.add(here.resolve())
+        hidden = {name for name in folders + names if name.startswith((".", "~$")) or name.lower() in _CLUTTER}
+        skipped += [f"{(here / name).relative_to(root)} (hidden)" for name in sorted(hidden)]
+        folders[:] = sorted(set(folders) - hidden)
+        for name in sorted(set(names) - hidden):
+            if (here / name).is_file():
+                files.append(here / name)
+            else:
+                skipped.append(f"{(here / name).relative_to(root)} (not a regular file)")
+    return files
+
+
+def file_notices(skipped: list[str], recoded: list[str]) -> list[str]:
+    """Tell of the first files that were skipped or were not UTF-8, and count the others."""
+    notices = []
+    for verb, names, rest in (("skipped", skipped, ""), ("read", recoded, " that are not UTF-8")):
+        notices += [f"{verb} {name}" for name in names[:_MOST_LISTED]]
+        notices += [f"{verb} {len(names) - _MOST_LISTED:,} more files{rest}"] * (len(names) > _MOST_LISTED)
+    return notices
+
+
+def read_documents(
+    root: Path, files: list[Path], field: str, skipped: list[str], recoded: list[str]
+) -> Iterator[Iterable[str]]:
+    """Yield each document as pieces of text, which must be used up before the next is asked for.
+
+    Files that hold no documents go to `skipped`, and those that are not UTF-8 to `recoded`.
+    """
+    for file in files:
+        name = file.name if file == root else file.relative_to(root)
+        try:
+            with open_text(file) as stream:
+                suffix = Path(file.name.lower().removesuffix(".gz")).suffix
+                record = _first_record(stream)
+                named_so = suffix == ".jl" or (suffix == ".json" and file == root)  # .jl is also Julia's source
+                if suffix in _JSON_LINES or (record is not None and (field in record or named_so)):
+                    yield from ([clean_text(text).strip()] for text in _records(stream, file, field))
+                elif suffix != ".json":
+                    yield _pieces(stream, file)
+                elif file == root:
+                    raise InputError(f"{file} is not JSON Lines. Write one JSON object a line.")
+                else:
+                    skipped.append(f'{name} (JSON, but not one object with "{field}" a line)')
+                    continue
+                recoded += [] if is_utf8(stream) else [f"{name} as {stream.encoding}"]
+        except NotTextError:
+            if file == root:
+                raise
+            skipped.append(f"{name} (not text)")
+
+
+def _first_record(stream: IO[str]) -> dict[str, Any] | None:
+    """The JSON object that fills a file's first line, if one does. The stream is left at its start."""
+    start = stream.read(_PIECE).lstrip("\ufeff").lstrip()
+    line = start.partition("\n")[0]
+    if line.startswith("{") and line == start:
+        line += stream.readline(_LONGEST_RECORD)
+    stream.seek(0)
+    try:
+        return json.loads(line, strict=False) if line.startswith("{") else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def json_lines(stream: IO[str], file: Path, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
+    """Yield the number and the value of each line that is not empty."""
+    for number, line in enumerate(stream, 1):
+        if not (line := line.lstrip("\ufeff").strip().strip("\x1a")):
+            continue
+        try:
+            record = decoder.decode(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{file}, line {number}, is not one JSON value: {error}") from None
+        yield number, record
+
+
+def _records(stream: IO[str], file: Path, field: str) -> Iterator[str]:
+    for number, record in json_lines(stream, file, json.JSONDecoder(strict=False)):
+        if isinstance(record, dict):
+            if field not in record:
+                hint = suggest(field, record)
+                raise InputError(f'{file}, line {number}, has no "{field}". Set task.field. {hint}')
+            record = record[field]
+        if isinstance(record, str):
+            yield record.replace("\r\n", "\n").replace("\r", "\n")
+        elif record is not None:
+            raise InputError(f"{file}, line {number}: expected text, not {shorten(repr(record))}")
+
+
+def _pieces(stream: IO[str], file: Path) -> Iterator[str]:
+    """Yield a file in pieces without its outer white space, cut before white space so that no word is split."""
+    rest, started = "", False
+    try:
+        while block := stream.read(_PIECE):
+            text = rest + block if started else block.lstrip()
+            started = started or bool(text)
+            body = text.rstrip().rstrip("\x1a")
+            cut = len(body[: max(body.rfind(" "), body.rfind("\n"), 0)].rstrip()) or len(body)
+            yield clean_text(text[:cut])
+            rest = text[cut:]
+    except UnicodeDecodeError as error:  # these are read outside `open_text`'s block
+        raise not_valid(str(file), error.encoding) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {file} to its end: {error}") from None
+    yield clean_text(rest.rstrip().rstrip("\x1a").rstrip())
+
+
+def clean_text(text: str) -> str:
+    """Give each accented letter one spelling, and replace lone surrogates."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text.encode("utf-8", "replace").decode())

@@ -1,0 +1,179 @@
+"""Streams the pairs, or any named cells, of a JSON Lines or CSV file. Every cell stays text."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from lengthgen.config.spec import MAX_LENGTH
+from lengthgen.data.documents import clean_text, json_lines
+from lengthgen.data.textfiles import NotTextError, is_utf8, open_text
+from lengthgen.errors import InputError, shorten
+
+_DELIMITERS = ",;\t|"
+_ROWS_ABOVE_HEADER = 100
+_WHOLE = re.compile(r"\+?([0-9]{1,12})(?:[.,]0{1,2})?")
+_ROUNDED = re.compile(r"-?[0-9](?:[.,][0-9]+)?E\+[0-9]+")
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_HINT = " task.prompt_field, answer_field and length_field name the fields."
+_Rows = Iterator[tuple[int, list[str]]]
+"""Each row's line, and its cells in the order of the fields."""
+
+
+class Pair(NamedTuple):
+    line: int
+    prompt: str
+    answer: str
+    length: int
+
+
+class Fields(NamedTuple):
+    """The names of a file's columns or keys. Without a `length`, the prompt's characters are counted."""
+
+    prompt: str = "prompt"
+    answer: str = "answer"
+    length: str | None = None
+
+
+def read_pairs(file: Path, fields: Fields, notices: list[str]) -> Iterator[Pair]:
+    """Yield a file's pairs. `notices` gets sentences on what may not have been read as it was meant."""
+    for line, cells in read_rows(file, [name for name in fields if name is not None], notices, hint=_HINT):
+        prompt, answer = clean_text(cells[0]), clean_text(cells[1])
+        if not prompt:
+            raise InputError(f"{file}, line {line}: a pair needs a prompt")
+        if len(prompt) + len(answer) > MAX_LENGTH:
+            raise InputError(f"{file}, line {line}: a pair has at most {MAX_LENGTH:,} characters")
+        yield Pair(line, prompt, answer, len(prompt) if len(cells) == 2 else _length(cells[2], file, line))
+
+
+def read_rows(file: Path, names: list[str], notices: list[str], *, listed: str = "", hint: str = "") -> _Rows:
+    """Yield the named cells of each row.
+
+    In JSON the field `listed` may be a list, whose items become lines. `hint` follows the error for a missing field.
+    """
+    try:
+        with open_text(file) as stream:
+            notices += [] if is_utf8(stream) else [f"read {file.name} as {stream.encoding}"]
+            start = stream.read(1 << 12).lstrip("\ufeff").lstrip()
+            stream.seek(0)
+            if re.match(r"\[\s*\{", start):
+                raise InputError(f"{file} is one JSON list. Write one JSON object a line.")
+            is_json = re.match(r'\{\s*["}]', start)
+            yield from _json_rows(stream, file, names, listed) if is_json else _csv_rows(stream, file, names, notices)
+    except NotTextError as error:
+        raise InputError(f"{error}. Save a spreadsheet as CSV.") from None
+    except _NoFieldError as error:
+        raise InputError(f"{error}{hint}") from None
+
+
+class _NoFieldError(InputError):
+    """An error for a file that lacks a column or a key."""
+
+
+def _length(cell: str, file: Path, line: int) -> int:
+    if not (match := _WHOLE.fullmatch(cell.strip())) or not 0 < int(match[1]) <= MAX_LENGTH:
+        raise InputError(
+            f"{file}, line {line}: a length is a whole number from 1 to {MAX_LENGTH:,}, written without separators, "
+            f"not {shorten(cell)!r}"
+        )
+    return int(match[1])
+
+
+def _plain(name: str) -> str:
+    return " ".join(clean_text(name).lstrip("\ufeff").replace("_", " ").split()).casefold()
+
+
+def _find(name: str, present: list[str], where: str) -> int:
+    """The place of a field among a file's own names, in any letter case."""
+    places = [place for place, own in enumerate(present) if _plain(own) == _plain(name)]
+    if not places:
+        raise _NoFieldError(f'{where} has no "{name}", only {shorten(", ".join(map(repr, present)), 200)}.')
+    if len(places) > 1:
+        raise InputError(f'{where} has "{name}" {len(places)} times, so it is unclear which is meant')
+    return places[0]
+
+
+def _json_rows(stream: IO[str], file: Path, names: list[str], listed: str) -> _Rows:
+    for line, record in json_lines(stream, file, json.JSONDecoder(parse_int=str, parse_float=str, strict=False)):
+        if not isinstance(record, dict):
+            raise InputError(f"{file}, line {line}: expected a JSON object, not {shorten(repr(record))}")
+        cells = []
+        for name in names:
+            key = name if name in record else list(record)[_find(name, list(record), f"{file}, line {line},")]
+            items = record[key] if name == listed and isinstance(record[key], list) else [record[key]]
+            texts = [_as_text(item, file, line, key) for item in items]
+            cells.append("\n".join(text.replace("\n", " ") for text in texts) if name == listed else texts[0])
+        yield line, cells
+
+
+def _as_text(value: Any, file: Path, line: int, key: str) -> str:
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n").replace("\r", "\n")
+    if isinstance(value, bool):
+        return json.dumps(value)
+    raise InputError(f'{file}, line {line}: "{key}" must be text or a number, not {shorten(json.dumps(value))}')
+
+
+def _find_header(stream: IO[str], file: Path, names: list[str]) -> tuple[int, str, list[str]]:
+    """The line, the delimiter and the cells of the first row that has the most of these names."""
+    wanted, found = set(map(_plain, names)), []
+    for line, text in enumerate(islice(stream, _ROWS_ABOVE_HEADER), 1):
+        for delimiter in _DELIMITERS:
+            with suppress(csv.Error):
+                cells = next(csv.reader([text.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True))
+                named = len(wanted & set(map(_plain, cells)))
+                found += [((-named, len(cells) < 2, line), (line, delimiter, cells))] * any(map(str.strip, cells))
+    if not found:
+        raise InputError(f"{file} is empty")
+    stream.seek(0)
+    return min(found, key=lambda each: each[0])[1]
+
+
+def _csv_rows(stream: IO[str], file: Path, names: list[str], notices: list[str]) -> _Rows:
+    top, delimiter, header = _find_header(stream, file, names)
+    if header[0].startswith('{"'):
+        raise InputError(f"{file} holds JSON from line {top} on. Remove the lines that are not JSON objects.")
+    places = [_find(name, header, f"the header of {file}, in line {top},") for name in names]
+    titles, last = list(map(_plain, names)), (0, [""])
+    doubts: dict[str, int] = {}
+    columns = max(place for place, cell in enumerate(header) if cell.strip()) + 1
+    for line, row in _rows_after(top, stream, file, delimiter):
+        cells = [row[place].strip() if place < len(row) else "" for place in places]
+        if len(row) > columns and any(map(str.strip, row[columns:])):
+            raise InputError(
+                f"{file}, line {line}, has more cells than the header. Put quotes around a cell with {delimiter!r}."
+            )
+        if not all(cells):
+            if any(map(str.strip, row)):
+                raise InputError(f'{file}, line {line}, has no "{names[cells.index("")]}": {shorten(repr(row))}')
+        elif len(row) < columns and max(places) >= len(places):  # any of the columns before ours may be the one
+            raise InputError(f"{file}, line {line}, has fewer cells than the header: {shorten(repr(row))}")
+        elif not (cells[0][-1].casefold() == titles[0][-1] and list(map(_plain, cells)) == titles):  # a header again
+            for cell in cells:
+                if "E+" in cell and _ROUNDED.fullmatch(cell):
+                    doubts.setdefault("has a number that a spreadsheet may have rounded", line)
+                if "\n" in cell and cell.count(delimiter) >= (columns - 1) * cell.count("\n") > 0:
+                    doubts.setdefault("has a quote that may have joined several rows into one cell", line)
+            yield line, cells
+            last = line, row
+    if _TOTAL.fullmatch(next((cell.strip() for cell in last[1] if cell.strip()), "")):
+        doubts["looks like a row of totals, and is read as a pair"] = last[0]
+    notices += [f"{file.name}, line {line}, {doubt}" for doubt, line in doubts.items()]
+
+
+def _rows_after(top: int, lines: Iterable[str], file: Path, delimiter: str) -> _Rows:
+    bare = (text.strip("\ufeff\x1a") for text in islice(lines, top, None))  # files that were joined have these inside
+    reader = csv.reader(bare, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line, usual_limit = top + 1, csv.field_size_limit(MAX_LENGTH)
+    try:
+        for row in reader:
+            yield line, row
+            line = top + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{file}, line {line}, is not CSV, most likely for a stray quote: {error}") from None
+    finally:
+        csv.field_size_limit(usual_limit)

@@ -1,1 +1,0 @@
-"""The user's own prompts and answers, from JSON Lines or CSV."""

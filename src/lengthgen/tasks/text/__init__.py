@@ -1,1 +1,0 @@
-"""Language modelling on a corpus."""

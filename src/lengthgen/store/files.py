@@ -14,7 +14,7 @@ from typing import Any
 
 from lengthgen.errors import DamagedError, InputError
 
-FORMAT = 1
+FORMAT = 2
 _CHECKSUM = "checksum"
 
 

@@ -11,7 +11,6 @@ from lengthgen.attention import Encoding, Pattern
 from lengthgen.checks.contract import CHECKED_PATTERNS, CHECKS, SHAPE, run_contract
 from lengthgen.checks.ids import ID_CHECKS, id_faults, id_warnings
 from lengthgen.checks.model import MODEL_CHECKS, FailedCheckError, check_decoder, disturb
-from lengthgen.checks.tasks import task_warnings
 from lengthgen.config.registry import Registry, import_named, user_file
 from lengthgen.config.spec import StudySizes
 from lengthgen.devices import seeded
@@ -107,7 +106,7 @@ def _task(table: dict[str, Any], _: None, device: str) -> Findings:
     task: Any = choice.build()
     length, faults, warnings = task.config.train_length, {}, []
     try:
-        warnings = task_warnings(task, 2 * length, coupled=bool(task.footprint(None).places))
+        warnings = task.data_warnings(2 * length, coupled=bool(task.footprint(None).places))
     except Exception as error:  # a user's task may raise anything
         faults["examples"] = f"it raised {describe(error)}"
     checks = {"examples": "They are well formed, come from `rng` alone, grow with the length, and keep their answers."}

@@ -7,6 +7,14 @@ import numpy as np
 
 from lengthgen.data.token_files import token_type
 
+_PASSAGES = 16
+_PASSAGE_TOKENS = 256
+_SEARCHED_BYTES = 1 << 26
+"""How much of a corpus is searched for held-out passages."""
+_SAMPLED_TOKENS = 20_000
+_MOSTLY_UNSEEN = 0.4
+"""Under a large vocabulary, a fifth of any text is too rare to be in the sample."""
+
 
 class Corpus:
     """A tokenized corpus, split for training and tests.
@@ -25,6 +33,56 @@ class Corpus:
 
     def count_bytes(self, places: np.ndarray) -> int:
         return places.size if self._widths is None else int(self._widths[places].sum(dtype=np.int64))
+
+    def warnings(self, held_out: float, unknown_token: int | None) -> list[str]:
+        """Sentences on faults that would make scores on the held-out text say less than they seem to."""
+        warnings = []
+        held = self.test[:, 1].sum() / (self.test[:, 1].sum() + self.train[:, 1].sum())
+        if held > 2.5 * held_out:
+            warnings.append(
+                f"{held:.0%} of the text is held out, since that is done by whole documents, the longest included"
+            )
+        trained = self.tokens[_spread_places(self.train, _SAMPLED_TOKENS)]
+        tested = self.tokens[_spread_places(self.test, _SAMPLED_TOKENS)]
+        unseen = np.isin(tested, trained, invert=True).mean() if len(tested) else 0
+        if unseen > _MOSTLY_UNSEEN:
+            warnings.append(
+                f"the held-out text is unlike the training text: {unseen:.0%} of its tokens hardly occur there"
+            )
+        repeated = self._count_repeated_passages()
+        if repeated:
+            warnings.append(
+                f"{repeated} of {_PASSAGES} held-out passages also occur in the training text, so a model can score "
+                "by memory. Remove files that repeat others"
+            )
+        unknown = float(np.mean(trained == unknown_token))
+        if unknown > 0.01:
+            warnings.append(
+                f"the tokenizer does not know {unknown:.0%} of the tokens. Their text is never predicted, so "
+                "perplexity and bits per byte are too low"
+            )
+        return warnings
+
+    def _count_repeated_passages(self) -> int:
+        """Count how many of some held-out passages occur, word for word, in a training document too."""
+        documents = []
+        room = _SEARCHED_BYTES // self.tokens.itemsize
+        for start, size in self.train[self.train[:, 1] >= _PASSAGE_TOKENS].tolist():
+            documents.append(self.tokens[start : start + min(size, room)].tobytes())
+            room -= size
+            if room <= 0:
+                break
+        searched = b"".join(documents)
+        starts = _spread_places(self.test, _PASSAGES, _PASSAGE_TOKENS)
+        return sum(self.tokens[start : start + _PASSAGE_TOKENS].tobytes() in searched for start in starts)
+
+
+def _spread_places(parts: np.ndarray, count: int, span: int = 1) -> np.ndarray:
+    """Spread up to `count` places evenly over some parts of a corpus, each with room for `span` tokens."""
+    room = np.maximum(parts[:, 1] - span + 1, 0)
+    picks = np.linspace(0, room.sum() - 1, min(count, room.sum())).astype(int)
+    within = np.searchsorted(room.cumsum(), picks, "right")
+    return parts[within, 0] + picks - (room.cumsum() - room)[within]
 
 
 def split(documents: np.ndarray, held_out: float) -> tuple[np.ndarray, np.ndarray]:

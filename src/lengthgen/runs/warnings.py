@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from lengthgen.attention import Encoding, Pattern, Shape, Weighting
-from lengthgen.checks.corpus import corpus_warnings
-from lengthgen.checks.tasks import pairs_warnings, task_warnings
 from lengthgen.config.options import leaves
 from lengthgen.devices import seeded
 from lengthgen.model import ModelConfig
 from lengthgen.model.layers import acts_on_input
 from lengthgen.runs.choices import unread_keys
 from lengthgen.runs.method import Method
-from lengthgen.tasks import DataSource, Mixture, Pairs, Task, Text
+from lengthgen.tasks import DataSource, Task
 
 _HOOKS = ("embed", "transform", "bias", "pair_bias", "rescore", "rescore_rows")
 
@@ -26,13 +24,7 @@ def method_warnings(method: Method, task: DataSource) -> list[str]:
 
 @lru_cache(maxsize=1)  # methods mostly share their task
 def _data_warnings(task: DataSource, longest: int, coupled: bool) -> list[str]:
-    if isinstance(task, Text):
-        return corpus_warnings(task)
-    if isinstance(task, Mixture):
-        return [warning for part in task.parts.values() for warning in task_warnings(part.task, longest, coupled)]
-    if isinstance(task, Pairs):
-        return pairs_warnings(task)
-    return task_warnings(task, longest, coupled) if isinstance(task, Task) else []
+    return task.data_warnings(longest, coupled)
 
 
 def _encoding_warnings(method: Method) -> Iterator[str]:

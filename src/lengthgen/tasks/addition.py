@@ -39,6 +39,7 @@ class Addition(Arithmetic):
 
     symbols = "0123456789+="
     second_unit = "digits of the second operand"
+    presentation_keys = Arithmetic.presentation_keys | {"mirror_ids", "extra_zero", "equals_at_answer"}
 
     def training_batch(self, rng: Generator, count: int) -> Sequences:
         config, longer = self.config, self.draw_lengths(rng, count)

@@ -54,6 +54,7 @@ class Arithmetic(BuiltInTask):
             return self
 
     unit = "digits"
+    presentation_keys = frozenset(Config.model_fields)
 
     def extra_names(self) -> list[str]:
         if not self.config.index_hints:

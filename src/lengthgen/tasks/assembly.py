@@ -64,6 +64,7 @@ class BuiltInTask(Task):
         spaces: Fraction = 0.0
         """In training, the chance of a space before each token. Spaces are never predicted."""
 
+    presentation_keys = Task.presentation_keys | {"spaces"}
     _tokens_a_cell = 2  # each is given, and written again
 
     @cached_property

@@ -42,6 +42,7 @@ class LongMultiplication(BuiltInTask):
     symbols = _DIGITS + "*>="
     unit = "digits"
     second_unit = "digits of the second factor"
+    presentation_keys = BuiltInTask.presentation_keys | {"leading_zeros"}
 
     def cells(self, size: Size) -> int:
         return size.length * self._rows(size)

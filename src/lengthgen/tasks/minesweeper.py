@@ -30,6 +30,7 @@ class Minesweeper(BuiltInTask):
     symbols = "012345678ME="
     unit = "cells a side"
     second_unit = "rows"
+    presentation_keys = BuiltInTask.presentation_keys | {"row_marks"}
 
     def extra_names(self) -> list[str]:
         return [_MARK] * self.config.row_marks

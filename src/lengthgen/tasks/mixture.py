@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, reduce
-from operator import or_
+from operator import itemgetter, or_
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -66,6 +66,16 @@ class Mixture(Task):
     def judged(self) -> list[str]:
         """The parts that train up to the mixture's own length. Verdicts rest on these."""
         return [name for name, part in self.parts.items() if part.config.train_length == self.config.train_length]
+
+    def tested_problems(self) -> list[dict[str, Any]]:
+        problems = []
+        for name in self.judged:
+            kind = as_table(self.config.parts[name])["kind"]
+            problems += [{"kind": kind, **options} for options in self.parts[name].task.tested_problems()]
+        return sorted(problems, key=itemgetter("kind"))
+
+    def data_warnings(self, longest: int, coupled: bool) -> list[str]:
+        return [warning for part in self.parts.values() for warning in part.task.data_warnings(longest, coupled)]
 
     def training_batch(self, rng: Generator, count: int) -> Sequences:
         return self._draw(rng, count, lambda part, rows: part.training_batch(rng, rows))

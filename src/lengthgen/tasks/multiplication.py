@@ -33,6 +33,7 @@ class Multiplication(Arithmetic):
             return self.train_length + self.multiplier_digits
 
     symbols = "0123456789*="
+    presentation_keys = Arithmetic.presentation_keys | {"multiplier_first"}
 
     def training_batch(self, rng: Generator, count: int) -> Sequences:
         lengths = self.draw_lengths(rng, count)

@@ -53,6 +53,10 @@ class Pairs(Task):
         validation: bool = False
         """Keep the same share at every length for validation. `[tune]` and train.select turn it on."""
 
+    location_keys = frozenset({"path", "test_path", "prompt_field", "answer_field", "length_field"})
+    presentation_keys = Task.presentation_keys | {"validation"}
+    reserves_validation = True
+    validation_changes_tests = True
     _separator = ""
 
     def __init__(self, config: Config) -> None:
@@ -75,6 +79,32 @@ class Pairs(Task):
     def reopen(self, facts: dict[str, Any], origin: Path, shelf: Path) -> None:
         self.facts, self._origin, self._shelf = facts, origin, shelf
         self.symbols = facts["symbols"]
+
+    def data_warnings(self, longest: int, coupled: bool) -> list[str]:
+        warnings = list(self.facts["notices"])
+        conflicts = self.facts["conflicts"]
+        if conflicts["prompts"]:
+            warnings.append(
+                f"{conflicts['prompts']:,} of the prompts have several answers, as in lines "
+                f"{' and '.join(map(str, conflicts['lines']))}, so no model can get all pairs right"
+            )
+        unseen = "".join(sorted(self.table.missing_from(self.split.train, set(self.symbols))))
+        if unseen:
+            warnings.append(f"no training pair has the characters {shorten(unseen)!r}, so a model cannot learn them")
+        return warnings
+
+    @classmethod
+    def describe_change(cls, before: Record, now: Record) -> str:
+        return "a file of pairs that has changed since"
+
+    @classmethod
+    def may_overlap(cls, source_options: dict[str, Any], options: dict[str, Any]) -> bool:
+        if any(source_options[key] != options[key] for key in ("held_out", "validation", "min_length", "bin_width")):
+            return True
+        if options["bin_width"] == 1 and not options["test_path"]:
+            # Each length is split by itself, so a source that stopped earlier held out the same pairs.
+            return source_options["train_length"] > options["train_length"]
+        return source_options["train_length"] != options["train_length"]
 
     def _shelve(self, origin: Path, shelf: Path) -> Record:
         config, files = self.config, {}
@@ -110,6 +140,9 @@ class Pairs(Task):
 
     @property
     def trained_length(self) -> int:
+        return self.longest_trained()
+
+    def longest_trained(self) -> int:
         """`train_length`, or the longest length below it if no pair comes that far."""
         lengths, asked = self.table.rows["length"][self.table.rows["source"] == 0], self.config.train_length
         longest = int(lengths[lengths <= asked].max())

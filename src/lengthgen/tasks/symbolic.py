@@ -20,6 +20,8 @@ from lengthgen.tasks.stencil_rule import StencilRule
 
 BOUNDARY = "$"
 """Token 0: both BOS and EOS."""
+_SAMPLED_TOKENS = 20_000
+"""About how many tokens are drawn to measure or to check a task."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Task(DataSource):
     """Every character of prompts and responses, or a list of words that are one token each."""
     shifted_tests: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """The default of `eval.shifts`: further tests by name, each with the options that it changes."""
+    presentation_keys = frozenset({"train_length", "min_length", "one_length"})
     _tokens_a_cell: ClassVar[int] = 1
 
     def example(self, rng: Generator, length: int) -> Example:
@@ -111,6 +114,35 @@ class Task(DataSource):
     def pose(self, problem: str) -> Sequences:
         return self._encode([self.parse(problem)])
 
+    def encode_input(self, text: str) -> Sequences:
+        return self.pose(text)
+
+    def data_warnings(self, longest: int, coupled: bool) -> list[str]:
+        name = type(self).__name__
+        size = Size(self.config.train_length)
+        tokens = self.footprint(size).tokens
+        first = self.test_batch(np.random.default_rng(0), _sample_count(tokens), size, False)
+        again = self.test_batch(np.random.default_rng(0), _sample_count(tokens), size, False)
+        assert first is not None and again is not None
+
+        warnings = []
+        if not np.array_equal(first.tokens, again.tokens):
+            warnings.append(
+                f"{name} draws from something other than `rng`, so methods and seeds get different examples, "
+                "and no run can be repeated"
+            )
+        if longest > size.length and self.footprint(Size(longest)).tokens <= tokens:
+            warnings.append(
+                f"{name}'s examples are no longer at length {longest:,} than at {size.length:,}, "
+                "so passing there does not show that a model handles longer inputs"
+            )
+        if coupled and _ids_follow_content(first):
+            warnings.append(
+                f"{name} gives different IDs to responses whose prompts have the same IDs. The model is given "
+                "those IDs, also while decoding, so they may give away the answer or its length"
+            )
+        return warnings
+
     def draw_lengths(self, rng: Generator, count: int, low: int | None = None, high: int | None = None) -> Any:
         low, high = low or self.config.min_length, high or self.config.train_length
         return np.resize(rng.integers(low, high, 1 if self.config.one_length else count, endpoint=True), count)
@@ -159,7 +191,7 @@ class Task(DataSource):
 
     def _measure(self, size: Size | None) -> InputBounds:
         self.least_tokens(measured := size or Size(self.config.train_length))
-        rng, count = np.random.default_rng(0), min(max(20_000 // self.cells(measured), 1), 64)
+        rng, count = np.random.default_rng(0), _sample_count(self.cells(measured))
         samples = [self.test_batch(rng, count, measured, hard) for hard in (False, True)]
         if size is None:
             samples.append(self.training_batch(rng, 4 * count))
@@ -208,3 +240,23 @@ class Task(DataSource):
     @cached_property
     def _are_digits(self) -> np.ndarray:
         return np.array([name.isdigit() for name in self.names])
+
+
+def _sample_count(tokens: int) -> int:
+    """How many examples of this many tokens to draw for a measurement or a check."""
+    return min(max(_SAMPLED_TOKENS // tokens, 1), 64)
+
+
+def _ids_follow_content(examples: Sequences) -> bool:
+    """Whether two examples agree in their prompts' IDs, and differ in the IDs of their responses before either ends."""
+    if examples.places is None:
+        return False
+    longest_response: dict[bytes, np.ndarray] = {}
+    for places, real, target in zip(examples.places, examples.real, examples.target, strict=True):
+        prompt = places[real & ~target].tobytes()
+        response = places[target][:-1]  # without EOS, whose ID is 0 wherever it comes
+        shorter, longer = sorted((longest_response.get(prompt, response), response), key=len)
+        if not np.array_equal(shorter, longer[: len(shorter)]):
+            return True
+        longest_response[prompt] = longer
+    return False

@@ -9,8 +9,9 @@ from numpy.random import Generator
 from pydantic import Field
 
 from lengthgen.config.spec import Length, Spec
-from lengthgen.data.cache import sound_folder
+from lengthgen.data.cache import Record, sound_folder
 from lengthgen.data.corpus import Corpus
+from lengthgen.data.documents import file_notices
 from lengthgen.data.samples import SAMPLE
 from lengthgen.data.token_files import damaged_file, tokenize_corpus
 from lengthgen.data.tokenizers import BYTES, ByteTokenizer, load_tokenizer
@@ -42,6 +43,9 @@ class Text(DataSource):
         """In training, fill the rest of a short document's row with further ones. Each is seen as if it were alone."""
 
     unit = "tokens"
+    location_keys = frozenset({"path", "field", "tokenizer"})
+    presentation_keys = frozenset({"train_length", "validation"})
+    reserves_validation = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -66,6 +70,30 @@ class Text(DataSource):
         self._record, self._origin, self._corpora = facts, origin, shelf
         self._corpus: Corpus | None = None
         self._tokenizer = None
+
+    def reading_notices(self) -> list[str]:
+        return file_notices(self._record.get("skipped", []), self._record.get("recoded", []))
+
+    def data_warnings(self, longest: int, coupled: bool) -> list[str]:
+        length = self.config.train_length
+        sizes = self.corpus.train[:, 1]
+        warnings = []
+        full = sizes[sizes >= self.span(length)].sum() / sizes.sum()
+        if full < 0.5:
+            warnings.append(f"most documents are short: only {full:.1%} of training inputs have all {length:,} tokens")
+        return warnings + self.corpus.warnings(self.config.held_out, self.tokenizer.unknown)
+
+    @classmethod
+    def describe_change(cls, before: Record, now: Record) -> str:
+        change = f"a {changed_input(before, now)} that has changed since"
+        newly_read = _skipped_files(before) - _skipped_files(now)
+        if newly_read:
+            change += f" ({min(newly_read)} was skipped then, and is not now)"
+        return change
+
+    @classmethod
+    def may_overlap(cls, source_options: dict[str, Any], options: dict[str, Any]) -> bool:
+        return any(source_options.get(key, False) != options.get(key, False) for key in ("held_out", "validation"))
 
     @property
     def corpus(self) -> Corpus:
@@ -138,6 +166,14 @@ class Text(DataSource):
             real = np.pad(real, ((0, 0), (1, 0)), constant_values=True)
         return Sequences(np.asarray(tokens), real, real & (np.arange(real.shape[1]) > 0))
 
+    def encode_input(self, text: str) -> Sequences:
+        row = self.tokenizer.encode(text)[0].tolist()
+        if self.config.bos:
+            row.insert(0, self.vocabulary - 1)
+        row.append(0)  # a batch leaves out each row's last token
+        tokens = np.array([row])
+        return Sequences(tokens, np.ones_like(tokens, bool), np.ones_like(tokens, bool))
+
     def spell(self, tokens: Any) -> list[str]:
         return ["<s>" if token == self.vocabulary - 1 else self.tokenizer.spell(token) for token in tokens.tolist()]
 
@@ -148,6 +184,11 @@ class Text(DataSource):
     def _tokenize_again(self) -> dict[str, Any]:
         tokenizer = load_tokenizer(self.config.tokenizer, self._origin)
         return tokenize_corpus(self.config.path, self.config.field, tokenizer, self._origin, self._corpora, [])
+
+
+def _skipped_files(record: Record) -> set[str]:
+    """The names of the files that a record lists as skipped, without the reasons."""
+    return {entry.rpartition(" (")[0] for entry in record.get("skipped", [])}
 
 
 def changed_input(before: dict[str, Any], now: dict[str, Any]) -> str:

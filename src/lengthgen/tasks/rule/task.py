@@ -59,6 +59,8 @@ class RuleTask(Task):
         """The rule.json that `discover` wrote."""
 
     unit = "characters"
+    location_keys = frozenset({"path"})
+    needs_certificate = True
     _separator = ""
 
     def __init__(self, config: Config) -> None:
@@ -75,6 +77,10 @@ class RuleTask(Task):
     def reopen(self, facts: dict[str, Any], origin: Path, shelf: Path) -> None:
         self.facts, self._origin, self._shelf = facts, origin, shelf
         self.symbols, self.rule = facts["symbols"], load_record(Rule, facts["rule"], origin / self.config.path)
+
+    @classmethod
+    def describe_change(cls, before: Record, now: Record) -> str:
+        return "a rule that has changed since"
 
     def _shelve(self, origin: Path, shelf: Path) -> Record:
         def write(folder: Path) -> Record:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lengthgen.checks.contract import CHECKED_PATTERNS, run_contract
+from lengthgen.checks.contract import CHECKED_PATTERNS, contract_faults, suited_patterns
 from lengthgen.encodings import ENCODINGS
 from lengthgen.encodings.rope_scaling import SCALINGS
 from lengthgen.patterns import PATTERNS
@@ -26,7 +26,8 @@ def test_the_cases_cover_every_kind():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", formulas.CASES)
 def test_the_contract_holds(case, device):
-    assert [finding for finding in run_contract(build_case(case), device) if finding.fault] == []
+    encoding = build_case(case)
+    assert contract_faults(encoding, suited_patterns(encoding), device) == []
 
 
 FAULTY = """

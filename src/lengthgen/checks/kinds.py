@@ -1,16 +1,17 @@
 """Checks one class of any family by itself, for `lengthgen check`."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lengthgen.attention import Encoding, Pattern
-from lengthgen.checks.contract import CHECKED_PATTERNS, CHECKS, SHAPE, run_contract
+from lengthgen.checks.contract import CHECKED_PATTERNS, CHECKS, SHAPE, contract_faults, suited_patterns
 from lengthgen.checks.ids import ID_CHECKS, id_faults, id_warnings
-from lengthgen.checks.model import MODEL_CHECKS, FailedCheckError, check_decoder, disturb
+from lengthgen.checks.model import MODEL_CHECKS, check_decoder, disturb
+from lengthgen.checks.results import Fault
 from lengthgen.config.registry import Registry, import_named, user_file
 from lengthgen.config.spec import StudySizes
 from lengthgen.devices import seeded
@@ -23,40 +24,74 @@ from lengthgen.runs.spec import TrainingSpec
 from lengthgen.tasks import TASKS, Task
 from lengthgen.weightings import WEIGHTINGS
 
+_FAMILIES: list[Registry[Any]] = [WEIGHTINGS, ENCODINGS, PATTERNS, IDS, TASKS, BLOCKS, MODELS]
+"""Weightings come before encodings, since every weighting is an encoding too."""
 _SIZES = StudySizes(train_tokens=12, train_id=12, test_id=64)
 """What a pattern's open options follow. The checked inputs are longer."""
 
 
 @dataclass
 class Findings:
-    """What each check requires, and the fault of each that has failed."""
+    """The checks that one class was given, and its faults."""
 
-    checks: dict[str, str]
-    faults: dict[str, str]
+    requirements: dict[str, str]
+    """What each check requires, by the check's name."""
+    faults: list[Fault]
     note: str
     warnings: list[str] = field(default_factory=list)
+
+    def failure(self, check: str) -> str | None:
+        """Say why a check failed, and under which patterns. None if it passed."""
+        faults = [fault for fault in self.faults if fault.check == check]
+        if not faults:
+            return None
+        patterns = ", ".join(fault.pattern for fault in faults if fault.pattern)
+        return f"{faults[0].reason}; under {patterns}" if patterns else faults[0].reason
 
 
 def check_kind(table: dict[str, Any], pattern: Any, device: str) -> Findings:
     """Check the kind that a table names, under one pattern or, for None, under all."""
-    kind = table["kind"]
-    cls = getattr(import_named(kind).module, kind.rpartition(":")[2], None) if user_file(kind) else None
-    for registry, check in _FAMILIES:
-        assert registry.user_base is not None
-        if kind in registry.kinds or (isinstance(cls, type) and issubclass(cls, registry.user_base)):
-            if pattern is not None and registry in (PATTERNS, IDS, TASKS):
-                raise InputError("is for an encoding, a weighting, a block or a model", "--pattern")
-            with seeded(0):
-                return check(table, pattern, device)
-    if cls is not None:
-        bases = ", ".join(registry.user_base.__name__ for registry, _ in _FAMILIES if registry.user_base)
-        raise InputError(f"{kind} must be a subclass of one of lengthgen's {bases}")
+    family = _family_of(table["kind"])
+    if pattern is not None and family in (PATTERNS, IDS, TASKS):
+        raise InputError("is for an encoding, a weighting, a block or a model", "--pattern")
+    with seeded(0):
+        if family is PATTERNS:
+            return _check_pattern(table, device)
+        if family is IDS:
+            return _check_ids(table)
+        if family is TASKS:
+            return _check_task(table)
+        if family is BLOCKS:
+            return _check_model({"block": table}, pattern, device)
+        if family is MODELS:
+            return _check_model(table, pattern, device)
+        patterns = {name: PATTERNS.choose(each).build() for name, each in _pattern_tables(pattern).items()}
+        return _check_contract(build_encoding(family.choose(table), SHAPE), patterns, device)
+
+
+def _family_of(kind: str) -> Registry[Any]:
+    """The registry that has a built-in kind, or whose base class a user's class has."""
+    if user_file(kind):
+        cls = getattr(import_named(kind).module, kind.rpartition(":")[2], None)
+        bases = {family.user_base: family for family in _FAMILIES if family.user_base}
+        for base, family in bases.items():
+            if isinstance(cls, type) and issubclass(cls, base):
+                return family
+        if cls is not None:
+            names = ", ".join(base.__name__ for base in bases)
+            raise InputError(f"{kind} must be a subclass of one of lengthgen's {names}")
     if user_file(kind) or kind.lower().endswith(".py"):
-        ENCODINGS.choose(kind)  # it says what is wrong with the name
-    raise InputError(f'unknown kind "{kind}". {suggest(kind, (name for each, _ in _FAMILIES for name in each.kinds))}')
+        ENCODINGS.choose(kind)  # its error says what is wrong with the name
+    known = []
+    for family in _FAMILIES:
+        if kind in family.kinds:
+            return family
+        known.extend(family.kinds)
+    raise InputError(f'unknown kind "{kind}". {suggest(kind, known)}')
 
 
-def _patterns(pattern: Any) -> dict[str, dict[str, Any]]:
+def _pattern_tables(pattern: Any) -> dict[str, dict[str, Any]]:
+    """The table of each pattern to check under, by the name that is shown."""
     if pattern is None:
         return CHECKED_PATTERNS
     with under("--pattern"):
@@ -64,93 +99,72 @@ def _patterns(pattern: Any) -> dict[str, dict[str, Any]]:
     return {choice.kind: choice.dump()}
 
 
-def _requirements(checks: dict[str, Callable[..., Any]]) -> dict[str, str]:
+def _requirements(checks: Mapping[str, object]) -> dict[str, str]:
     return {name: str(check.__doc__) for name, check in checks.items()}
 
 
-def _contract(built: Encoding, patterns: dict[str, Pattern], device: str) -> Findings:
-    if not (results := run_contract(built, device, patterns)):
+def _check_contract(built: Encoding, patterns: dict[str, Pattern], device: str) -> Findings:
+    patterns = suited_patterns(built, patterns)
+    if not patterns:
         raise InputError("does not suit this encoding", "--pattern")
-    faults = {}
-    for name in CHECKS:
-        if failed := [result for result in results if result.check == name and result.fault]:
-            faults[name] = f"{failed[0].fault}; under {', '.join(result.pattern for result in failed)}"
-    used = ", ".join(dict.fromkeys(result.pattern for result in results))
-    return Findings(_requirements(CHECKS), faults, f"Patterns: {used}.")
+    faults = contract_faults(built, patterns, device)
+    return Findings(_requirements(CHECKS), faults, f"Patterns: {', '.join(patterns)}.")
 
 
-def _hooks_of(registry: Registry[Any]) -> Callable[..., Findings]:
-    def check(table: dict[str, Any], pattern: Any, device: str) -> Findings:
-        patterns = {name: PATTERNS.choose(each).build() for name, each in _patterns(pattern).items()}
-        return _contract(build_encoding(registry.choose(table), SHAPE), patterns, device)
-
-    return check
-
-
-def _pattern(table: dict[str, Any], _: None, device: str) -> Findings:
+def _check_pattern(table: dict[str, Any], device: str) -> Findings:
+    # A rotation and a bias, since a pattern's distances reach the two in different ways.
     built = encoding(["rope", "t5"], heads=SHAPE.heads, head_dim=SHAPE.head_dim)
-    return _contract(built, {table["kind"]: PATTERNS.choose(table).fill(_SIZES).build()}, device)
+    pattern = PATTERNS.choose(table).fill(_SIZES).build()
+    return _check_contract(built, {table["kind"]: pattern}, device)
 
 
-def _ids(table: dict[str, Any], _: None, device: str) -> Findings:
-    task, choice = TASKS.choose({"kind": "addition", "reverse": "all"}).build(), IDS.choose(table)
-    bounds, examples = task.footprint(None), task.training_batch(np.random.default_rng(0), 64)
+def _check_ids(table: dict[str, Any]) -> Findings:
+    task = TASKS.choose({"kind": "addition", "reverse": "all"}).build()
+    bounds = task.footprint(None)
+    examples = task.training_batch(np.random.default_rng(0), 64)
+    choice = IDS.choose(table)
     scheme = choice.cls(choice.build().settle(bounds, bounds))
     faults = id_faults(scheme, examples, bounds)
     return Findings(_requirements(ID_CHECKS), faults, "On sums of up to 10 digits.", id_warnings(scheme, examples[:1]))
 
 
-def _task(table: dict[str, Any], _: None, device: str) -> Findings:
-    if not issubclass((choice := TASKS.choose(table)).cls, Task) or "path" in choice.dump():
+def _check_task(table: dict[str, Any]) -> Findings:
+    choice = TASKS.choose(table)
+    if not issubclass(choice.cls, Task) or "path" in choice.dump():
         raise InputError("a file of data is checked by the study that reads it. Use `lengthgen run --dry-run`.")
     task: Any = choice.build()
-    length, faults, warnings = task.config.train_length, {}, []
+    longest = 2 * task.config.train_length
     try:
-        warnings = task.data_warnings(2 * length, coupled=bool(task.footprint(None).places))
+        reason = ". ".join(task.data_warnings(longest, coupled=bool(task.footprint(None).places)))
     except Exception as error:  # a user's task may raise anything
-        faults["examples"] = f"it raised {describe(error)}"
-    checks = {"examples": "They are well formed, come from `rng` alone, grow with the length, and keep their answers."}
-    return Findings(
-        checks, faults | ({"examples": ". ".join(warnings)} if warnings else {}), f"Up to length {2 * length}."
-    )
+        reason = f"it raised {describe(error)}"
+    faults = [Fault("examples", reason)] if reason else []
+    required = "They are well formed, come from `rng` alone, grow with the length, and keep their answers."
+    return Findings({"examples": required}, faults, f"Up to length {longest}.")
 
 
-def _body_at(place: Callable[[dict[str, Any]], dict[str, Any]]) -> Callable[..., Findings]:
-    def check(table: dict[str, Any], pattern: Any, device: str) -> Findings:
-        model = {"heads": SHAPE.heads, "width": SHAPE.width} | place(table)
-        method = {
-            "task": {"kind": "addition", "train_length": 45},
-            "model": model,
-            "pattern": next(iter(_patterns(pattern or "causal").values())),
-        }
-        faults = dict(_model_faults(TrainingSpec.read(method, Path()), device))
-        return Findings(_requirements(MODEL_CHECKS), faults, "In a small model, on sums of up to 45 digits.")
-
-    return check
-
-
-def _model_faults(training: TrainingSpec, device: str) -> Iterator[tuple[str, str]]:
-    task, rng = training.task.build(), np.random.default_rng(0)
+def _check_model(model: dict[str, Any], pattern: Any, device: str) -> Findings:
+    """Check a user's block or model. `model` is the [model] table that names it."""
+    (pattern_table,) = _pattern_tables(pattern or "causal").values()
+    method = {
+        "task": {"kind": "addition", "train_length": 45},
+        "model": {"heads": SHAPE.heads, "width": SHAPE.width} | model,
+        "pattern": pattern_table,
+    }
+    training = TrainingSpec.read(method, Path())
+    task = training.task.build()
     training = training.settle(task.footprint(None), task.footprint(None))
+    rng = np.random.default_rng(0)
     batch = task.training_batch(rng, 8).batch(training.ids.build(), rng, training=False)
-    for name in MODEL_CHECKS:
+    faults = []
+    for name in MODEL_CHECKS:  # one at a time, since `check_decoder` stops at the first fault
         try:
-            decoder, blank = (training.build(task.vocabulary).to(device) for _ in range(2))
+            decoder = training.build(task.vocabulary).to(device)
+            blank = training.build(task.vocabulary).to(device)
             disturb(decoder)
-            if not check_decoder(decoder, task, [batch.to(decoder.head.weight.device)], "it", blank, [name]):
-                yield name, "its outputs are not finite"
-        except FailedCheckError as error:
-            yield name, str(error).partition(": ")[2]
+            found = check_decoder(decoder, task, [batch.to(decoder.head.weight.device)], blank, [name])
         except Exception as error:  # a user's module may raise anything
-            yield name, f"it raised {describe(error)}"
-
-
-_FAMILIES: list[tuple[Registry[Any], Callable[..., Findings]]] = [
-    (WEIGHTINGS, _hooks_of(WEIGHTINGS)),
-    (ENCODINGS, _hooks_of(ENCODINGS)),
-    (PATTERNS, _pattern),
-    (IDS, _ids),
-    (TASKS, _task),
-    (BLOCKS, _body_at(lambda table: {"block": table})),
-    (MODELS, _body_at(lambda table: table)),
-]
+            found = [Fault(name, f"it raised {describe(error)}")]
+        # A fault such as "hidden keys" has no row of its own, so it is shown under the check that met it.
+        faults.extend(replace(fault, check=name) for fault in found)
+    return Findings(_requirements(MODEL_CHECKS), faults, "In a small model, on sums of up to 45 digits.")

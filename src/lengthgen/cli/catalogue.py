@@ -212,10 +212,10 @@ def check(kind: str, /, *options: str, pattern: str | None = None, device: str =
 
     chosen = None if pattern is None else read_override(f"--pattern={pattern}")["--pattern"]
     found = check_kind(_with_options(kind, options) | {"kind": kind}, chosen, find_devices(device)[0])
-    rows = [
-        [name, "FAILED" if name in found.faults else "ok", shorten(found.faults.get(name, required), 400)]
-        for name, required in found.checks.items()
-    ]
+    rows = []
+    for name, required in found.requirements.items():
+        failure = found.failure(name)
+        rows.append([name, "FAILED" if failure else "ok", shorten(failure or required, 400)])
     show_table(Table(kind, found.note, ["check", "result", ""], rows, (0, 1, 2)))
     for warning in found.warnings:
         say(warning)

@@ -12,7 +12,7 @@ from types import ModuleType
 
 from lengthgen.errors import InputError, describe
 from lengthgen.plugins.imports import imported_modules
-from lengthgen.plugins.tracking import digest_of, holds, is_users, names_in, watch
+from lengthgen.plugins.tracking import digest_matches, digest_of, is_users, names_in, watch
 
 
 class Plugin:
@@ -67,12 +67,16 @@ class Plugin:
         known = {self.source: self.digest} | self._log.pinned
         known |= {self.source.parent / name: digest for name, digest in self.files().items()}
         listed = all(names_in(folder) == names for log in self._logs for folder, names in log.listed.items())
-        return listed and all(holds(file, digest) for file, digest in known.items())
+        return listed and all(digest_matches(file, digest) for file, digest in known.items())
 
     def _refuse_namesakes(self) -> None:
         """Refuse to go on if Python gives the code another of the user's modules in place of the one beside it."""
         for name, file in imported_modules(self.source).items():
-            if "." not in name and (own := _neighbour(name, self.source.parent)) and not holds(file, digest_of(own)):
+            if (
+                "." not in name
+                and (own := _neighbour(name, self.source.parent))
+                and not digest_matches(file, digest_of(own))
+            ):
                 del sys.modules[self.module.__name__]
                 raise InputError(
                     f"{self.source.name} imports {name}, and would get {file} in place of {own}. "

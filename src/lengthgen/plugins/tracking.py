@@ -26,7 +26,7 @@ _NOT_THE_USERS = [
 ]
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", "__pycache__", "torchinductor_")
 _ON_BEHALF = tuple(
-    f"lengthgen.{name}" for name in ("plugins.loading", "registry", "encodings", "patterns", "weightings")
+    f"lengthgen.{name}" for name in ("plugins.loading", "config.registry", "encodings", "patterns", "weightings")
 )
 """Our modules through which one plug-in loads another."""
 
@@ -52,7 +52,7 @@ class FileLog:
 
     def forget_changed(self) -> None:
         for known in (self.read, self.pinned):
-            for file in [file for file, digest in known.items() if not holds(file, digest)]:
+            for file in [file for file, digest in known.items() if not digest_matches(file, digest)]:
                 del known[file]
         self.listed = {folder: names_in(folder) for folder in self.listed}
 
@@ -68,7 +68,7 @@ def digest_of(file: Path) -> str:
     return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
-def holds(file: Path, digest: str) -> bool:
+def digest_matches(file: Path, digest: str) -> bool:
     """Whether a file is there, and has this digest."""
     return file.is_file() and digest_of(file) == digest
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from lengthgen.checks.model import FailedCheckError, check_decoder, disturb
+from lengthgen.checks.model import NOT_FINITE, check_decoder, disturb
+from lengthgen.checks.results import Fault, fault_message
 from lengthgen.devices import seeded
-from lengthgen.errors import OutOfRangeError
+from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.model import Decoder
 from lengthgen.runs.method import Method
 from lengthgen.runs.spec import TrainingSpec
@@ -33,8 +34,8 @@ def check_key(method: Method, task: DataSource) -> str:
     return digest([__version__, identity, method.settings(evaluator), method.imports, evaluator.lengths])
 
 
-def check_untrained(method: Method, task: DataSource) -> None:
-    """Check the model as it is trained and as it is tested. A fault raises a `FailedCheckError`."""
+def check_untrained(method: Method, task: DataSource) -> str:
+    """Check the model as it is trained and as it is tested. Return the message of the first fault, or ""."""
     training, model = method.training, method.training.model
     sizes = {key: min(getattr(model, key), most) for key, most in _SMALLER.items()}
     sizes["layers"] = model.layers if training.body else max(sizes["layers"], len(method.attention.per_layer))
@@ -43,7 +44,9 @@ def check_untrained(method: Method, task: DataSource) -> None:
     if trains_plugins and training.attention != method.attention:
         variants.insert(0, training.attention)
     if training.body is not None:
-        _check_seeding(smaller, task)
+        faults = _seeding_faults(smaller, task)
+        if faults:
+            return fault_message(users_parts(method), faults[0])
     with seeded(0):
         for attention in variants:
             name = f'{users_parts(method)}, under the pattern "{attention.pattern.kind}",'
@@ -51,17 +54,21 @@ def check_untrained(method: Method, task: DataSource) -> None:
                 decoder, blank = (smaller.build(task.vocabulary, attention) for _ in range(2))
                 if disturbed:
                     disturb(decoder)
-                if check_decoder(decoder, task, _samples(method, task), name, blank):
+                faults = check_decoder(decoder, task, _samples(method, task), blank)
+                if not faults:
                     break
+                if faults != [NOT_FINITE]:
+                    return fault_message(name, faults[0])
+    return ""
 
 
-def _check_seeding(training: TrainingSpec, task: DataSource) -> None:
+def _seeding_faults(training: TrainingSpec, task: DataSource) -> list[Fault]:
     built = []
     for _ in range(2):
         with seeded(0):
             built.append(training.build(task.vocabulary).state_dict())
-    for name in (name for name, value in built[0].items() if not value.equal(built[1][name])):
-        raise FailedCheckError(f"{name} starts at other values for the same seed. Draw it with torch's own generator.")
+    reason = "starts at other values for the same seed. Draw it with torch's own generator."
+    return [Fault("seeding", f"{name} {reason}") for name, value in built[0].items() if not value.equal(built[1][name])]
 
 
 def check_trained(method: Method, task: DataSource, decoder: Decoder) -> None:
@@ -69,7 +76,9 @@ def check_trained(method: Method, task: DataSource, decoder: Decoder) -> None:
     device = decoder.head.weight.device
     with seeded(0, device):
         batches = [batch.to(device) for batch in _samples(method, task)]
-        check_decoder(decoder, task, batches, f"with its trained weights, {users_parts(method)}")
+        faults = check_decoder(decoder, task, batches)
+    if faults and faults != [NOT_FINITE]:
+        raise InputError(fault_message(f"with its trained weights, {users_parts(method)}", faults[0]))
 
 
 def _samples(method: Method, task: DataSource) -> list[Batch]:

@@ -5,7 +5,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from lengthgen.errors import InputError
-from lengthgen.plugins import Plugin, digest_of, holds
+from lengthgen.plugins import Plugin, digest_matches, digest_of
 from lengthgen.store.files import digest, write_bytes
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.study_records import Imports
@@ -24,7 +24,11 @@ def copy_code(run: RunFolder, name: str, plugin: Plugin, files: Mapping[str, str
         elif not any(part.startswith(".") for part in Path(file).parts):  # a hidden file may hold a secret
             copies |= {tree / Path(name).name: (source, plugin.digest), tree / file: (source.parent / file, wanted)}
     for copy, (original, wanted) in copies.items():
-        if not holds(copy, wanted) and holds(original, wanted) and original.stat().st_size <= MOST_COPIED_BYTES:
+        if (
+            not digest_matches(copy, wanted)
+            and digest_matches(original, wanted)
+            and original.stat().st_size <= MOST_COPIED_BYTES
+        ):
             yield from [copy] * copy.exists()
             write_bytes(copy, original.read_bytes())
 
@@ -34,12 +38,12 @@ def find_code(run: RunFolder, origin: Path, name: str, wanted: str, files: Mappi
     original = (origin / Path(name).expanduser()).resolve()
     neighbours = {file: known for file, known in files.items() if not Path(file).is_absolute()}
     for file in (Path(file) for file in files.keys() - neighbours.keys()):
-        if file.is_file() and not holds(file, files[file.as_posix()]):
+        if file.is_file() and not digest_matches(file, files[file.as_posix()]):
             raise InputError(f"{file}, which {name} uses, has changed since training. Put the earlier version back.")
 
     def first_change(source: Path) -> str | None:
-        changed = (file for file, known in neighbours.items() if not holds(source.parent / file, known))
-        return next(changed, None) if holds(source, wanted) else name
+        changed = (file for file, known in neighbours.items() if not digest_matches(source.parent / file, known))
+        return next(changed, None) if digest_matches(source, wanted) else name
 
     if (changed := first_change(original)) is None:
         return original
@@ -70,7 +74,7 @@ def changed_import(plugin: Plugin, known: Mapping[str, str]) -> str | None:
         elif namesakes and Path(name).is_absolute():
             same = wanted in namesakes
         else:
-            same = holds(folder / name, wanted) or (Path(name).is_absolute() and not Path(name).exists())
+            same = digest_matches(folder / name, wanted) or (Path(name).is_absolute() and not Path(name).exists())
         if not same:
             return f"an earlier version of {name}"
     searched = {parent for name in known for parent in (folder / name).parents}

@@ -10,6 +10,7 @@ import torch
 from lengthgen.attention import Encoding
 from lengthgen.certify.conditions import check_conditions
 from lengthgen.checks.ids import id_faults, id_warnings
+from lengthgen.checks.results import fault_message
 from lengthgen.config.options import merge
 from lengthgen.config.registry import Choice, as_table
 from lengthgen.config.spec import as_list
@@ -150,8 +151,9 @@ def _check_ids(training: TrainingSpec, task: DataSource, example: Sequences) -> 
     scheme, bounds = training.ids.build(), task.footprint(None)
     examples = task.training_batch(np.random.default_rng(0), min(max(_CHECKED_TOKENS // bounds.tokens, 1), 64))
     with under("ids"):
-        for check, fault in id_faults(scheme, examples, bounds).items():
-            raise InputError(f'{training.ids.kind} fails the check "{check}": {fault}')
+        faults = id_faults(scheme, examples, bounds)
+        if faults:
+            raise InputError(fault_message(training.ids.kind, faults[0]))
         return id_warnings(scheme, example)
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from threading import Timer
 from typing import Any
 
-from lengthgen.checks.model import FailedCheckError
 from lengthgen.errors import describe
 from lengthgen.evaluation import EvalConfig
 from lengthgen.runs.checking import check_untrained
@@ -83,11 +82,11 @@ def judge(request: dict[str, Any]) -> Verdict:
     try:
         training = TrainingSpec.restore(record.setup, origin, {})
         method = Method.read("", training, EvalConfig.read(record.eval), origin)
-        check_untrained(method, training.open_task(origin, Path(request["corpora"])))
-    except FailedCheckError as error:
-        return Verdict(fault=str(error))
+        fault = check_untrained(method, training.open_task(origin, Path(request["corpora"])))
     except Exception as error:  # a user's hook may raise anything
         return Verdict(obstacle=f"it raised {describe(error)}")
+    if fault:
+        return Verdict(fault=fault)
     return Verdict(imports={name: plugin.files() for name, plugin in method.plugins().items()})
 
 

@@ -41,6 +41,7 @@ _COMMANDS = {
     "show": catalogue.show,
     "init": catalogue.init,
 }
+_RESUMABLE = ("run", "demo", "discover", "probe")
 for _order, (_name, _command) in enumerate(_COMMANDS.items()):
     app.command(_command, name=_name, sort_key=_order)  # type: ignore[call-overload]
 
@@ -53,24 +54,24 @@ def invoke(arguments: Sequence[str]) -> int:
         print(f"lengthgen: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:
+        # The reader has gone, as after `| head`. Python flushes standard output at exit, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except OSError as error:
         print(f"lengthgen: {error.filename or 'error'}: {error.strerror or error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        resumes = arguments[:1] in (["run"], ["demo"], ["discover"], ["probe"])
-        print(
-            "lengthgen: stopped." + " Run the same command again to go on from here." * resumes,
-            file=sys.stderr,
-        )
+        message = "lengthgen: stopped."
+        if arguments and arguments[0] in _RESUMABLE:
+            message += " Run the same command again to go on from here."
+        print(message, file=sys.stderr)
         return 130
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` stops a command as Ctrl-C does
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # else torch's threads crawl on a busy machine
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")
+            stream.reconfigure(errors="replace")  # tables have signs that not every terminal can encode
     sys.exit(invoke(sys.argv[1:]))

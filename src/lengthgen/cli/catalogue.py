@@ -6,8 +6,9 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from lengthgen import recipes
 from lengthgen.errors import InputError, shorten, suggest, under
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
     from lengthgen.config.spec import Spec
 
 _CURVES = ("rope", "xpos", "alibi", "sandwich", "smoothed-sandwich")
-_MOST_SHOWN = 2000
-_MOST_SHOWN_TOKENS = 1_000_000
+_MAX_SHOWN_LENGTH = 2000
+_MAX_SHOWN_TOKENS = 1_000_000
 
 
 def families() -> dict[str, dict[str, tuple[str, "type[Spec]"]]]:
@@ -62,10 +63,13 @@ def families() -> dict[str, dict[str, tuple[str, "type[Spec]"]]]:
 
 def options_of(config: "type[Spec]") -> Iterator[list[str]]:
     """Each option's name, default and meaning."""
-    from typing import Literal, get_args, get_origin
-
     for name, field in config.model_fields.items():
-        default = "required" if field.is_required() else "–" if field.default is None else json.dumps(field.default)
+        if field.is_required():
+            default = "required"
+        elif field.default is None:
+            default = "–"
+        else:
+            default = json.dumps(field.default)
         meaning = " ".join((field.description or "").split())
         if get_origin(field.annotation) is Literal:
             meaning += f" One of: {', '.join(get_args(field.annotation))}."
@@ -78,34 +82,25 @@ def list_kinds(what: str | None = None, /) -> None:
     Args:
         what: A family such as encodings or recipes, a kind such as rope, or a section such as train.
     """
-    from lengthgen.cli.terminal import show_table
-    from lengthgen.report.kit.tables import Table
-
-    known = {} if what == "recipes" else families()
-    kinds = {kind: entry for family in known.values() for kind, entry in family.items()}
+    known = {} if what == "recipes" else families()  # the recipes need no torch
+    kinds = [kind for family in known.values() for kind in family]
     if what in kinds:
-        for name, (summary, config) in ((name, family[what]) for name, family in known.items() if what in family):
-            title = f"{what}, in {name}: {summary}"
-            if not config.model_fields:
-                print(f"{title} It has no options.")
-            show_table(Table(title, "", ["option", "default", "meaning"], list(options_of(config)), (0, 1, 2)))
+        for name, family in known.items():
+            if what in family:
+                summary, config = family[what]
+                title = f"{what}, in {name}: {summary}"
+                if not config.model_fields:
+                    print(f"{title} It has no options.")
+                _show_words(title, ["option", "default", "meaning"], list(options_of(config)))
         return
     if what not in (None, "recipes", *known):
         raise InputError(f'nothing is named "{what}". {suggest(str(what), [*known, "recipes", *kinds])}')
     for name, family in known.items():
         if what in (None, name):
             rows = [[kind, summary, ", ".join(config.model_fields)] for kind, (summary, config) in family.items()]
-            show_table(Table(name, "", ["kind", "what it is", "options"], rows, (0, 1, 2)))
+            _show_words(name, ["kind", "what it is", "options"], rows)
     if what in (None, "recipes"):
-        show_table(
-            Table(
-                "recipes",
-                "",
-                ["name", "what it is"],
-                [[name, recipes.summary(name)] for name in recipes.names()],
-                (0, 1),
-            )
-        )
+        _show_words("recipes", ["name", "what it is"], [[name, recipes.summary(name)] for name in recipes.names()])
 
 
 def show(
@@ -132,36 +127,43 @@ def show(
     from lengthgen.ids import IDS, TokenLayout
     from lengthgen.tasks import TASKS, Pairs, Size, Task
 
-    if seed < 0 or (length is not None and not 1 <= length <= _MOST_SHOWN):
-        raise InputError(f"--length must be from 1 to {_MOST_SHOWN:,}, and --seed 0 or more")
-    table, rng = _with_options(task, options), np.random.default_rng(seed)
-    table = table | table.pop("task", {})
+    if seed < 0 or (length is not None and not 1 <= length <= _MAX_SHOWN_LENGTH):
+        raise InputError(f"--length must be from 1 to {_MAX_SHOWN_LENGTH:,}, and --seed 0 or more")
+    rng = np.random.default_rng(seed)
+    table = _with_options(task, options)
+    table |= table.pop("task", {})  # an option may be written as for `run`: task.KEY=VALUE
     source = TASKS.choose(table).build()
     if length is None and isinstance(source, Pairs):
-        length, shortest = _MOST_SHOWN, {}
+        length = _MAX_SHOWN_LENGTH
+    elif isinstance(source, Task):
+        length = length or 3
+        table["min_length"] = length
     else:
-        length = length or (3 if isinstance(source, Task) else 24)
-        shortest = {"min_length": length} if isinstance(source, Task) else {}
-    source = TASKS.choose(table | {"train_length": length} | shortest).build()
+        length = length or 24
+    source = TASKS.choose(table | {"train_length": length}).build()
     with tempfile.TemporaryDirectory(prefix="lengthgen-") as scratch:
         source.prepare(Path(), Path(scratch))
-        if (tokens := source.least_tokens(Size(length))) > _MOST_SHOWN_TOKENS:
+        tokens = source.least_tokens(Size(length))
+        if tokens > _MAX_SHOWN_TOKENS:
             raise InputError(
-                f"this example has {tokens:,} tokens or more; the most that are shown is {_MOST_SHOWN_TOKENS:,}"
+                f"this example has {tokens:,} tokens or more; the most that are shown is {_MAX_SHOWN_TOKENS:,}"
             )
         footprint = source.footprint(None)
-        example = source.test_batch(rng, 1, Size(length), True) if hard and isinstance(source, Task) else None
-        if hard and example is None:
+        if hard:
+            example = source.test_batch(rng, 1, Size(length), True) if isinstance(source, Task) else None
+        else:
+            example = source.training_batch(rng, 1)
+        if example is None:
             raise InputError("this task has no hard examples")
-        example = example or source.training_batch(rng, 1)
-        names = [repr(name)[1:-1] if name != " " else "␣" for name in source.spell(example.tokens[0])]
+        spelled = source.spell(example.tokens[0])
     with under("--ids"):
         choice = IDS.choose(ids or ("coupled" if footprint.places else "sequential"))
         scheme = choice.cls(choice.build().settle(footprint, footprint))
     layout = TokenLayout(example.real, example.places, example.digits, example.tokens, example.target)
-    numbers = scheme.number(layout, rng, training=False)[0].T
-    rows = {"token": names}
-    rows |= {"ID" if len(numbers) == 1 else f"ID {n}": list(map(str, level)) for n, level in enumerate(numbers, 1)}
+    levels = scheme.number(layout, rng, training=False)[0].T
+    rows = {"token": ["␣" if token == " " else repr(token)[1:-1] for token in spelled]}
+    for number, level in enumerate(levels, 1):
+        rows["ID" if len(levels) == 1 else f"ID {number}"] = [str(value) for value in level]
     rows["loss"] = ["^" if target else "" for target in example.target[0]]
     widths = [max(map(len, column)) for column in zip(*rows.values(), strict=True)]
     for title, cells in rows.items():
@@ -175,7 +177,8 @@ def init(recipe: str, /, *, out: Path | None = None) -> None:
         recipe: One from `lengthgen list recipes`.
         out: The file to write. By default RECIPE.toml; an existing file is never overwritten.
     """
-    text, path = recipes.read(recipe), out or Path(f"{recipe}.toml")
+    text = recipes.read(recipe)
+    path = out or Path(f"{recipe}.toml")
     if path.is_dir():
         path /= f"{recipe}.toml"
     if not _is_standard_output(path):
@@ -205,10 +208,9 @@ def check(kind: str, /, *options: str, pattern: str | None = None, device: str =
         device: auto, cpu, cuda or cuda:N.
     """
     from lengthgen.checks.kinds import check_kind
-    from lengthgen.cli.terminal import say, show_table
+    from lengthgen.cli.terminal import say
     from lengthgen.config.options import read_override
     from lengthgen.devices import find_devices
-    from lengthgen.report.kit.tables import Table
 
     chosen = None if pattern is None else read_override(f"--pattern={pattern}")["--pattern"]
     found = check_kind(_with_options(kind, options) | {"kind": kind}, chosen, find_devices(device)[0])
@@ -216,10 +218,10 @@ def check(kind: str, /, *options: str, pattern: str | None = None, device: str =
     for name, required in found.requirements.items():
         failure = found.failure(name)
         rows.append([name, "FAILED" if failure else "ok", shorten(failure or required, 400)])
-    show_table(Table(kind, found.note, ["check", "result", ""], rows, (0, 1, 2)))
+    _show_words(kind, ["check", "result", ""], rows, found.note)
     for warning in found.warnings:
         say(warning)
-    return int(bool(found.faults))
+    return 1 if found.faults else 0
 
 
 def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int = 64, out: Path | None = None) -> None:
@@ -229,7 +231,7 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
         encodings: Kinds, FILE.py:CLASS, or TOML tables with `kind`. By default all fixed relative ones.
         length: Distances covered.
         heads: Attention heads.
-        head_dim: Channels a head.
+        head_dim: Channels per head.
         out: A folder for the figure, as SVG and PDF.
     """
     from lengthgen.cli.runs import read_eval
@@ -242,14 +244,18 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
 
     if "," in length:
         raise InputError(f"takes one number, written without commas, not {shorten(length)!r}", "--length")
-    distances, found, rows = read_eval(length)["lengths"][-1], {}, []
+    distances = read_eval(length)["lengths"][-1]
+    scores = {}
+    rows = []
     for text in encodings or _CURVES:
         with seeded(0):
             built = encoding(read_override(f"it={text}")["it"], heads=heads, head_dim=head_dim)
         curve = score_curve(built, distances)
-        found[text], (slope, offset) = curve.scores, curve.log_fit[-1]
-        sharpness = [f"{value:.3g}" for value in (curve.resolution.mean(), *curve.resolution[[0, -1]])]
-        rows.append([text, *sharpness, f"{slope:.3f} ln(1 + t) {'+' if offset >= 0 else '−'} {abs(offset):.3f}"])
+        scores[text] = curve.scores
+        resolutions = [f"{value:.3g}" for value in (curve.resolution.mean(), curve.resolution[0], curve.resolution[-1])]
+        slope, offset = curve.log_fit[-1]
+        sign = "+" if offset >= 0 else "−"
+        rows.append([text, *resolutions, f"{slope:.3f} ln(1 + t) {sign} {abs(offset):.3f}"])
     header = ["encoding", "resolution", "first head", "last head", "fit of the last head"]
     show_table(Table(f"Over {distances:,} distances t", "", header, rows))
     if out is not None:
@@ -258,8 +264,9 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
         from lengthgen.report.kit.page import save_figure
 
         with style.drawing():
-            save_figure(rendered := score_curves(found), out)
-        print(f"Figure: {out / rendered.name}.svg")
+            figure = score_curves(scores)
+        save_figure(figure, out)
+        print(f"Figure: {out / figure.name}.svg")
 
 
 def nope_bound(*digits: int) -> None:
@@ -272,16 +279,23 @@ def nope_bound(*digits: int) -> None:
     from lengthgen.report.kit.tables import Table
     from lengthgen.theory import nope_bound as theory
 
-    bounds = {count: theory.nope_bound(count) for count in digits or range(2, 6)}
-    rows = [
-        [str(count), f"{right:,}", f"{total:,}", f"{right / total:.3%}"] for count, (right, total) in bounds.items()
-    ]
-    show_table(Table("The NoPE bound", "", ["digits", "at most right", "problems", "share"], rows, ()))
+    rows = []
+    for count in dict.fromkeys(digits or range(2, 6)):
+        right, total = theory.nope_bound(count)
+        rows.append([str(count), f"{right:,}", f"{total:,}", f"{right / total:.3%}"])
+    show_table(Table("The NoPE bound", "", ["digits", "at most right", "problems", "share"], rows, words=()))
 
 
 def _with_options(kind: str, options: tuple[str, ...]) -> dict[str, Any]:
-    from functools import reduce
-
+    """The table of a kind, with options that were typed as KEY=VALUE."""
     from lengthgen.config.options import merge, read_override
 
     return reduce(merge, map(read_override, options), {"kind": kind})
+
+
+def _show_words(title: str, header: list[str], rows: list[list[str]], note: str = "") -> None:
+    """Print a table whose columns all hold words."""
+    from lengthgen.cli.terminal import show_table
+    from lengthgen.report.kit.tables import Table
+
+    show_table(Table(title, note, header, rows, words=tuple(range(len(header)))))

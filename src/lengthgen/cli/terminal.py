@@ -13,7 +13,7 @@ from rich.text import Text
 from lengthgen.report.kit.tables import Table
 
 LINE_SECONDS = 15
-"""Between lines of progress, where there is no terminal."""
+"""The time between lines of progress, where there is no terminal."""
 
 
 def say(text: str) -> None:
@@ -22,16 +22,20 @@ def say(text: str) -> None:
 
 
 def duration(seconds: float) -> str:
+    """Write a time in the unit that suits its size."""
     if seconds < 90:
         return f"{seconds:.0f} s"
-    if seconds < 5400:
+    if seconds < 90 * 60:
         return f"{seconds / 60:.1f} min"
-    return f"{seconds / 3600:.1f} h" if seconds < 72 * 3600 else f"{seconds / 86400:,.1f} days"
+    if seconds < 72 * 3600:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86400:,.1f} days"
 
 
 def show_table(table: Table) -> None:
     if not table.rows:
         return
+    # In a file or a pipe, each row stays on one line.
     console = Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column, name in enumerate(table.header):
@@ -41,7 +45,7 @@ def show_table(table: Table) -> None:
     console.print(Text(table.title, style="bold"))
     with console.capture() as captured:
         console.print(grid)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))  # rich pads the lines
     if table.note:
         console.print(Text(table.note, style="dim"), width=min(console.width, 110))
     print()

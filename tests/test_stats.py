@@ -7,8 +7,11 @@ from lengthgen import stats
 
 def test_wilson():
     assert stats.wilson(5, 10) == pytest.approx((0.5, 0.237, 0.763), abs=1e-3)
+    z = reference.norm.ppf(0.975)
     for k, n in ((0, 3), (3, 3), (7, 20)):
-        assert stats.wilson(k, n)[1:] == pytest.approx(reference.binomtest(k, n).proportion_ci(method="wilson"))
+        centre = (k + z**2 / 2) / (n + z**2)
+        half = z * np.sqrt(k * (n - k) / n + z**2 / 4) / (n + z**2)
+        assert stats.wilson(k, n)[1:] == pytest.approx((centre - half, centre + half))
 
 
 def test_students_interval():
@@ -55,7 +58,10 @@ def test_the_exact_intervals_cover_by_exact_count(seeds):
     for share, chance in chances.items():
         assert sum(p for p, (_, low, high) in zip(chance, intervals, strict=True) if low <= share <= high) >= 0.95
     values = np.random.default_rng(seeds).normal(size=seeds)
-    assert stats.median_interval(values.tolist())[1:] == tuple(reference.quantile_test(values).confidence_interval())
+    _, low, high = stats.median_interval(values.tolist())
+    skipped = np.sum(values < low)
+    assert np.sum(values > high) == skipped
+    assert reference.binom.cdf(skipped, seeds, 0.5) <= 0.025 < reference.binom.cdf(skipped + 1, seeds, 0.5)
 
 
 def test_five_seeds_give_no_exact_interval_and_no_verdict():

@@ -11,9 +11,9 @@ class Metric:
 
     label: str
     bounded: bool
-    """It is a share from 0 to 1, and higher is better. Otherwise it has no upper limit, and lower is better."""
+    """Whether scores are shares from 0 to 1, where higher is better. Otherwise lower is better, with no limit."""
     plotted: bool = True
-    """It gets a figure as well as a table."""
+    """Whether the metric gets a figure as well as a table."""
 
     @property
     def worst(self) -> float:
@@ -34,20 +34,32 @@ METRICS = {
 
 
 def on_test(metric: str, test: str) -> str:
-    """The name of a metric on one of the further tests that a task has by name."""
+    """The name of a metric on a named test, which is a shifted test or a part of a mixture."""
     return f"{metric}@{test}"
 
 
+def split_name(name: str) -> tuple[str, str]:
+    """Undo `on_test`. The test is "" for a score on the task's own test."""
+    metric, _, test = name.partition("@")
+    return metric, test
+
+
 def is_metric(name: str) -> bool:
-    return name.partition("@")[0] in METRICS
+    return split_name(name)[0] in METRICS
 
 
 def describe_metric(name: str) -> Metric:
-    metric, _, test = name.partition("@")
-    return replace(METRICS[metric], label=f"{METRICS[metric].label}, {test}") if test else METRICS[metric]
+    """Look up a metric by its stored name. On a named test, the label names the test too."""
+    base, test = split_name(name)
+    metric = METRICS[base]
+    return replace(metric, label=f"{metric.label}, {test}") if test else metric
 
 
 def in_report_order(names: Iterable[str]) -> list[str]:
-    """Sort the metrics among these names: those of the task's own test first, and then each further test's."""
-    parts = [name.partition("@") for name in set(names) if is_metric(name)]
-    return ["".join(part) for part in sorted(parts, key=lambda part: (part[2], list(METRICS).index(part[0])))]
+    """Sort the metrics among these names: first the task's own test, and then each named test."""
+
+    def place(name: str) -> tuple[str, int]:
+        metric, test = split_name(name)
+        return test, list(METRICS).index(metric)
+
+    return sorted(filter(is_metric, set(names)), key=place)

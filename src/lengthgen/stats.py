@@ -1,18 +1,16 @@
-"""Statistics over seeds, as pure functions."""
+"""Statistics over seeds, as pure functions. Each imports its part of scipy, which is slow to load."""
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
-from statistics import NormalDist, fmean, median, stdev
+from statistics import fmean, median, stdev
 from typing import NamedTuple
 
 import numpy as np
 
-_Z = NormalDist().inv_cdf(0.975)
 FEWEST_SEEDS = 6
 """With fewer, even a method that wins on every seed does so by chance more than once in 20."""
 SMALLEST_GRID = 5
-"""With fewer seeds of either kind, pure noise too often gives one of them over half of the variance."""
+"""With fewer seeds of either kind, pure noise too often gives one kind over half of the variance."""
 
 
 class Interval(NamedTuple):
@@ -25,14 +23,24 @@ class Interval(NamedTuple):
 
 def wilson(successes: int, trials: int) -> Interval:
     """Wilson's interval for a share of seeds."""
-    centre = (successes + _Z**2 / 2) / (trials + _Z**2)
-    half = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4) / (trials + _Z**2)
-    return Interval(successes / trials, max(centre - half, 0.0), min(centre + half, 1.0))
+    return _share_interval(successes, trials, "wilson")
+
+
+def exact_share(successes: int, trials: int) -> Interval:
+    """Clopper and Pearson's interval for a share. It covers at least 95% for any share and any number of trials."""
+    return _share_interval(successes, trials, "exact")
+
+
+def _share_interval(successes: int, trials: int, method: str) -> Interval:
+    from scipy.stats import binomtest
+
+    low, high = binomtest(successes, trials).proportion_ci(method=method)
+    return Interval(successes / trials, float(low), float(high))
 
 
 def mean_interval(values: Sequence[float]) -> Interval:
     """Student's interval for a mean. With few seeds it keeps its coverage, which a bootstrap does not."""
-    from scipy.special import stdtrit  # slow to import
+    from scipy.special import stdtrit
 
     mean = fmean(values)
     if len(values) < 2:
@@ -55,19 +63,12 @@ def bounded_difference(differences: Sequence[float]) -> Interval:
     return Interval(mean, max(min(low, mean), -1.0), min(max(high, mean), 1.0))
 
 
-def exact_share(successes: int, trials: int) -> Interval:
-    """Clopper and Pearson's interval for a share. It covers at least 95% for any share and any number of trials."""
-    from scipy.stats import binomtest
-
-    return Interval(successes / trials, *map(float, binomtest(successes, trials).proportion_ci(method="exact")))
-
-
 def median_interval(values: Sequence[float]) -> Interval:
     """The sign test's interval for a median. It holds for any distribution, and needs `FEWEST_SEEDS` values."""
-    ordered, count = sorted(values), len(values)
-    tails = accumulate(math.comb(count, below) for below in range(count))
-    skipped = sum(40 * tail <= 2**count for tail in tails) - 1
-    return Interval(median(ordered), *((ordered[skipped], ordered[~skipped]) if skipped >= 0 else (math.nan, math.nan)))
+    from scipy.stats import quantile_test
+
+    low, high = quantile_test(values).confidence_interval()
+    return Interval(median(values), float(low), float(high))
 
 
 def crossed_interval(by_seed: Sequence[float], by_stretch: Sequence[float]) -> Interval:
@@ -77,35 +78,41 @@ def crossed_interval(by_seed: Sequence[float], by_stretch: Sequence[float]) -> I
     squares, which errs on the wide side.
     """
     mean, _, high = mean_interval(by_seed)
-    other = mean_interval(by_stretch)
-    half = math.hypot(high - mean, other.high - other.value)
+    text = mean_interval(by_stretch)
+    half = math.hypot(high - mean, text.high - text.value)
     return Interval(mean, mean - half, mean + half)
 
 
 def last_passing(lengths: Sequence[int], passed: Sequence[bool]) -> int | None:
-    """The largest length up to which every one passes."""
-    count = next((place for place, ok in enumerate(passed) if not ok), len(passed))
-    return lengths[count - 1] if count else None
+    """The last length before the first that fails, or None if the shortest fails."""
+    last = None
+    for length, passes in zip(lengths, passed, strict=True):
+        if not passes:
+            break
+        last = length
+    return last
 
 
-def variance_shares(grid: np.ndarray) -> tuple[float, float, float] | None:
-    """The shares of a grid's variance due to its rows, its columns and the rest. None if it has none.
+def variance_shares(grid: np.ndarray) -> tuple[float, ...] | None:
+    """The shares of a grid's variance due to its rows, its columns and the rest. None if it is constant.
 
     These are two-way random-effects estimates. Plain sums of squares would credit rows and columns with
     much of what is noise.
     """
     rows, columns = grid.shape
-    by_row, by_column = grid.mean(1), grid.mean(0)
+    by_row = grid.mean(1)
+    by_column = grid.mean(0)
     rest = ((grid - by_row[:, None] - by_column + grid.mean()) ** 2).sum() / ((rows - 1) * (columns - 1))
     parts = np.array([by_row.var(ddof=1) - rest / columns, by_column.var(ddof=1) - rest / rows, rest]).clip(min=0)
     if not parts.sum() > 1e-20:
         return None
-    first, second, third = (parts / parts.sum()).tolist()
-    return first, second, third
+    return tuple((parts / parts.sum()).tolist())
 
 
 def rank_correlation(x: Sequence[float], y: Sequence[float]) -> float:
     """Spearman's rank correlation, or NaN if either side is constant."""
     from scipy.stats import spearmanr
 
-    return float(spearmanr(x, y)[0]) if len(set(x)) > 1 and len(set(y)) > 1 else math.nan
+    if len(set(x)) < 2 or len(set(y)) < 2:
+        return math.nan
+    return float(spearmanr(x, y).statistic)

@@ -1,18 +1,20 @@
 """The receptive field, on cases with known answers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from lengthgen.diagnostics.diagnosis import diagnose
-from lengthgen.diagnostics.receptive_field import tokens_holding
 from lengthgen.evaluation import DecoderPredictor
 from lengthgen.tasks import Size
 from tests.support.trainers import trainer_for
 
 
 def test_the_field_is_the_fewest_tokens_that_hold_over_the_share():
-    assert [tokens_holding(np.array([0.5, 0.75, 0.995, 1.0]), share) for share in (0.5, 0.9, 0.99)] == [2, 3, 3]
+    found = replace(diagnose(*specimen(encoding="rope")), cumulative_gradient=np.array([0.5, 0.75, 0.995, 1.0]))
+    assert [found.field(share) for share in (0.5, 0.9, 0.99)] == [2, 3, 3]
 
 
 def specimen(count=3, **method):

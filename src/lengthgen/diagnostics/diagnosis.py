@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lengthgen.diagnostics.receptive_field import gradient_shares, theoretical_field, tokens_holding
+from lengthgen.diagnostics.receptive_field import gradient_shares, theoretical_field
 from lengthgen.diagnostics.resolution import AttentionStatistics, resolution
 from lengthgen.evaluation.evaluator import BATCH_TOKENS
 from lengthgen.evaluation.predictor import DecoderPredictor, InspectablePredictor
@@ -36,8 +36,10 @@ class Diagnosis:
     """The numbers, from 1, of the layers that have attention, if some have none."""
 
     def field(self, share: float) -> int:
-        """The fewest recent tokens that hold over this share of the gradient."""
-        return tokens_holding(self.cumulative_gradient, share)
+        """The fewest recent tokens that hold over this share of the gradient, or 0 if there is no gradient."""
+        if not self.cumulative_gradient[-1]:
+            return 0
+        return min(int(np.searchsorted(self.cumulative_gradient, share, "right")) + 1, len(self.cumulative_gradient))
 
     @property
     def receptive_field(self) -> int:
@@ -55,8 +57,9 @@ class Diagnosis:
         return float(self.resolution_by_head.mean()) if len(self.mean_score) else math.nan
 
     def reading(self, train_tokens: int) -> str:
-        """What the numbers say, in a sentence or two."""
-        field, tokens = self.receptive_field, len(self.cumulative_gradient)
+        """Explain the receptive field in a few sentences."""
+        field = self.receptive_field
+        tokens = len(self.cumulative_gradient)
         if not field:
             return "The gradient is zero or not finite on every example, so the receptive field cannot be told."
         text = f"99% of the gradient lies within {field:,} of {tokens:,} tokens"
@@ -108,34 +111,32 @@ def diagnose(
     tokens = sequences.tokens.shape[1] - 1
     shares, on_first = gradient_shares(model, sequences)
     by_layer = [AttentionStatistics(tokens, skip_first and tokens > 1) for _ in range(model.layers)]
-    model.observe_attention(
-        sequences[: observed or max(BATCH_TOKENS // 2 // tokens, 1)], np.random.default_rng(0), by_layer
-    )
-    numbers = tuple(number for number, statistics in enumerate(by_layer, 1) if statistics.heads)
-    by_layer, nothing = [statistics for statistics in by_layer if statistics.heads], np.empty((0, 1, tokens))
+    observed = observed or max(BATCH_TOKENS // 2 // tokens, 1)
+    model.observe_attention(sequences[:observed], np.random.default_rng(0), by_layer)
+    attending = {number: layer for number, layer in enumerate(by_layer, 1) if layer.heads}
+    nothing = np.empty((0, 1, tokens))
     return Diagnosis(
-        len(sequences),
-        shares.cumsum(),
-        on_first,
-        theoretical_field(model.patterns, tokens, model.convolution_reach),
-        np.stack([statistics.mean_scores() for statistics in by_layer]) if by_layer else nothing,
-        np.stack([statistics.mean_entropy() for statistics in by_layer]) if by_layer else nothing,
-        skip_first,
-        numbers * (len(numbers) < model.layers),
+        examples=len(sequences),
+        cumulative_gradient=shares.cumsum(),
+        first_token_share=on_first,
+        theoretical_field=theoretical_field(model.patterns, tokens, model.convolution_reach),
+        mean_score=np.stack([layer.mean_scores() for layer in attending.values()]) if attending else nothing,
+        entropy=np.stack([layer.mean_entropy() for layer in attending.values()]) if attending else nothing,
+        skip_first=skip_first,
+        layers=tuple(attending) if len(attending) < model.layers else (),
     )
 
 
 def attention_maps(model: DecoderPredictor, task: DataSource, example: Sequences) -> AttentionMaps | None:
-    """The first heads' weights on one example, with its tokens and IDs. None if it is too long to label."""
+    """The first heads' weights on one example, with its tokens and IDs. None if the example is too long to label."""
     tokens = example.tokens.shape[1] - 1
     if tokens > _MAP_TOKENS:
         return None
     by_layer = [AttentionStatistics(tokens, keep_map=True) for _ in range(model.layers)]
     model.observe_attention(example, np.random.default_rng(0), by_layer)
-    heads = [
-        HeadWeights(layer + 1, head + 1, weights.astype(float).round(3).tolist())
-        for layer, statistics in enumerate(by_layer)
-        for head, weights in enumerate(statistics.weights() if statistics.heads else [])
-    ]
+    heads = []
+    for layer, statistics in enumerate(by_layer, 1):
+        for head in range(statistics.heads):
+            heads.append(HeadWeights(layer, head + 1, statistics.weights()[head].astype(float).round(3).tolist()))
     ids = model.batch(example, np.random.default_rng(0)).ids[0].tolist()
     return AttentionMaps(task.spell(example.tokens[0, :-1]), ids, heads[:_MAP_HEADS]) if heads else None

@@ -13,25 +13,24 @@ from lengthgen.tasks import Sequences
 
 def gradient_shares(model: InspectablePredictor, sequences: Sequences) -> tuple[np.ndarray, float]:
     """The mean share of the gradient on each token, the most recent first, and on the first token."""
-    rng, width = np.random.default_rng(0), sequences.tokens.shape[1] - 1
-    total, on_first, counted = np.zeros(width), 0.0, 0
+    rng = np.random.default_rng(0)
+    width = sequences.tokens.shape[1] - 1
+    total = np.zeros(width)
+    on_first = []
     step = max(BATCH_TOKENS // width, 1)
     for start in range(0, len(sequences), step):
-        some = sequences[start : start + step]
-        for norms, count in zip(model.input_gradient_norms(some, rng).numpy(), some.real.sum(1) - 1, strict=True):
-            if 0 < norms.sum() < np.inf:  # each example is normalized before the average
-                total[:count] += norms[:count][::-1] / norms.sum()
-                on_first, counted = on_first + norms[0] / norms.sum(), counted + 1
-    return total / max(counted, 1), float(on_first / max(counted, 1))
-
-
-def tokens_holding(cumulative: np.ndarray, share: float) -> int:
-    """The fewest recent tokens that hold over this share of the gradient. It is 0 where there is no gradient."""
-    return min(int(np.searchsorted(cumulative, share, "right")) + 1, len(cumulative)) if cumulative[-1] else 0
+        batch = sequences[start : start + step]
+        for norms, count in zip(model.input_gradient_norms(batch, rng).numpy(), batch.real.sum(1) - 1, strict=True):
+            if 0 < norms.sum() < np.inf:
+                shares = norms[:count] / norms.sum()  # so that every example weighs the same
+                total[:count] += shares[::-1]
+                on_first.append(shares[0])
+    counted = max(len(on_first), 1)
+    return total / counted, float(sum(on_first) / counted)
 
 
 def theoretical_field(patterns: Sequence[Pattern] | None, tokens: int, convolution_reach: int) -> int:
-    """How many recent tokens can reach the last one's output at all, sinks apart.
+    """How many recent tokens can reach the last token's output at all, sinks apart.
 
     Each layer may have a convolution before its attention and one after, which see `convolution_reach` tokens back.
     """

@@ -24,21 +24,24 @@ class AttentionStatistics:
     """Adds up one layer's scores by distance and its entropy by position, as an observer of its tiles."""
 
     def __init__(self, tokens: int, skip_first: bool = False, keep_map: bool = False) -> None:
-        self.tokens, self.skip_first, self.keep_map = tokens, skip_first, keep_map
-        self._pairs, self._queries = (torch.zeros(tokens + 1, dtype=torch.float64) for _ in range(2))
-        self._scores = self._entropy = self._map = torch.zeros(0)
+        self.tokens = tokens
+        self.skip_first = skip_first
+        self.keep_map = keep_map
+        # Each sum has one spare bin at its end, for whatever must not count.
+        self._pairs, self._queries = torch.zeros(2, tokens + 1, dtype=torch.float64)
+        self._scores = self._entropy = self._map = torch.zeros(0)  # the first tile tells the number of heads
 
     def __call__(self, scores: Tensor, weights: Tensor, visible: Tensor, tile: Tile) -> None:
         batch, heads, queries, keys = scores.shape
-        if not len(self._scores):
-            self._scores, self._entropy = (torch.zeros(heads, self.tokens + 1, dtype=torch.float64) for _ in range(2))
-            self._map = torch.zeros(heads, self.tokens**2 * self.keep_map)
-        scores, visible = scores.detach().cpu(), visible.cpu()
-        at_q, at_k = tile.queries.index.cpu().expand(batch, -1), tile.keys.index.cpu().expand(batch, -1)
+        if not self.heads:
+            self._scores, self._entropy = torch.zeros(2, heads, self.tokens + 1, dtype=torch.float64)
+            self._map = torch.zeros(heads, self.tokens**2 if self.keep_map else 0)
+        at_q = tile.queries.index.cpu().expand(batch, -1)
+        at_k = tile.keys.index.cpu().expand(batch, -1)
         asked = torch.ones_like(at_q, dtype=torch.bool) if tile.queries.real is None else tile.queries.real.cpu()
 
-        # What must not count goes to one spare bin at the end.
-        seen = visible[:, 0] & asked[..., None]
+        scores = scores.detach().cpu()
+        seen = visible.cpu()[:, 0] & asked[..., None]
         counted = seen & (at_k[:, None] > 0) if self.skip_first else seen
         distance = (at_q[..., None] - at_k[:, None]).where(counted, self.tokens).flatten()
         self._pairs += distance.bincount(minlength=self.tokens + 1)
@@ -56,7 +59,7 @@ class AttentionStatistics:
 
     @property
     def heads(self) -> int:
-        """The heads that it has observed. A user's layer may have none."""
+        """The number of heads observed. A user's layer may have none."""
         return len(self._scores)
 
     def mean_scores(self) -> np.ndarray:
@@ -68,5 +71,5 @@ class AttentionStatistics:
         return (self._entropy / self._queries)[:, :-1].numpy()
 
     def weights(self) -> np.ndarray:
-        """The attention weights of a single example, as (heads, queries, keys). It needs `keep_map`."""
+        """The attention weights of a single example, as (heads, queries, keys). This needs `keep_map`."""
         return self._map.view(-1, self.tokens, self.tokens).numpy()

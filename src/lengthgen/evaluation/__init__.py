@@ -2,8 +2,7 @@
 
 from functools import singledispatch
 
-from lengthgen.evaluation.config import EvalConfig
-from lengthgen.evaluation.evaluator import Evaluator
+from lengthgen.evaluation.evaluator import EvalConfig, Evaluator
 from lengthgen.evaluation.exact_match import ExactMatchEvaluator
 from lengthgen.evaluation.mixture import MixtureEvaluator
 from lengthgen.evaluation.pairs import PairsEvaluator

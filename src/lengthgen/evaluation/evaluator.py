@@ -1,9 +1,11 @@
-"""The interface through which a study scores a model on any task."""
+"""The `[eval]` section, and the interface through which a study scores a model on any task."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import Field
+
+from lengthgen.config.spec import Count, Fraction, Length, Lengths, Natural, Spec, TestName
 from lengthgen.errors import InputError, OutOfRangeError
-from lengthgen.evaluation.config import EvalConfig
 from lengthgen.evaluation.predictor import Predictor
 from lengthgen.store.run_records import LengthScores
 from lengthgen.streams import Stream
@@ -11,8 +13,51 @@ from lengthgen.tasks import Sequences, Size
 
 BATCH_TOKENS = 1 << 13
 """Tokens scored at once. It is fixed, because random IDs and examples are drawn batch by batch."""
-MOST_TESTS = 40_000
-"""Pairs of a length and a second length."""
+_MOST_LENGTH_PAIRS = 40_000
+
+
+class EvalConfig(Spec):
+    """The options of testing."""
+
+    lengths: Lengths | None = None
+    """Test lengths, in the task's unit. By default 1, 2 and 4 times the training length."""
+    second_lengths: Lengths | None = None
+    """For a task with two lengths: each test length is also tested with each second length, for a heat map."""
+    examples: Length = 200
+    """Examples per length. On text an example is a window, and a document may supply several."""
+    token_budget: Count = 10_000_000
+    """Exact match: the most tokens per test. A longer test uses fewer `examples`, but at least one."""
+    seed: Natural = 0
+    """The seed of the test examples, which all methods and training seeds share."""
+    split: Literal["test", "validation"] = "test"
+    """Which examples are scored. Validation examples are for choosing settings; on text they need task.validation."""
+    threshold: Fraction = 0.95
+    """Exact match: a run passes at a length if its score is above this threshold."""
+    final_answer: bool = False
+    """Exact match: also decode each example, and score its final answer alone as `answer_match`."""
+    shifts: dict[TestName, dict[str, Any]] | None = None
+    """Exact match: further tests by name, each with the `[task]` options that it changes. By default the task's own."""
+    tolerance: Annotated[float, Field(ge=0)] = 0.1
+    """Text: a run passes at a length if its perplexity has risen by at most this share since the training length."""
+    targets: Length | None = None
+    """Text: how many tokens are scored at the end of each window. By default a quarter of the training length."""
+    context: Length | None = None
+    """Text: a window ends at least this many tokens into its document. By default the longest test length."""
+    certify: bool = False
+    """Try to certify each run for all lengths."""
+    diagnostics: bool = False
+    """Measure the receptive field and attention resolution, from the training length up."""
+    diagnostic_examples: Length = 64
+    """Examples for the receptive field. Attention statistics use fewer if the examples are long."""
+    encoding: Any = None
+    """At evaluation only: options of the encoding to change, or encodings without weights to add."""
+    pattern: Any = None
+    """The attention pattern at evaluation. By default the pattern of training."""
+
+
+def rows_per_batch(tokens_per_row: int) -> int:
+    """The size of a test batch. It is at most 50, so that a method with random IDs is scored over several draws."""
+    return min(max(BATCH_TOKENS // tokens_per_row, 1), 50)
 
 
 class Evaluator:
@@ -29,10 +74,10 @@ class Evaluator:
             raise InputError("this task has one length only", "second_lengths")
         assert config.lengths is not None
         self.lengths = sorted(set(config.lengths))
-        if (tests := len(self.lengths) * len(set(config.second_lengths or []))) > MOST_TESTS:
-            raise InputError(
-                f"with eval.lengths they make {tests:,} pairs; the most is {MOST_TESTS:,}", "second_lengths"
-            )
+        pairs = len(self.lengths) * len(set(config.second_lengths or []))
+        if pairs > _MOST_LENGTH_PAIRS:
+            reason = f"with eval.lengths they make {pairs:,} pairs; the most is {_MOST_LENGTH_PAIRS:,}"
+            raise InputError(reason, "second_lengths")
         self.config = config.model_copy(update={"lengths": self.lengths})
         self.validates = config.split == "validation"
         self.example_stream = Stream.VALIDATION_EXAMPLES if self.validates else Stream.TEST_EXAMPLES
@@ -42,11 +87,13 @@ class Evaluator:
         """The tests to score. The training length is always among them, since every verdict rests on it."""
         lengths = sorted({*self.lengths, self.task.config.train_length})
         seconds = sorted(set(self.config.second_lengths or []))
-        return [*map(Size, lengths), *(Size(length, second) for length in self.lengths for second in seconds)]
+        pairs = [Size(length, second) for length in self.lengths for second in seconds]
+        return [Size(length) for length in lengths] + pairs
 
     def corners(self) -> list[Size]:
         """The tests that bound all others: the longest with one length, and the longest with two."""
-        return sorted({size.second is None: size for size in self.sizes()}.values(), key=lambda size: size.second or 0)
+        longest = Size(max(self.lengths[-1], self.task.config.train_length))
+        return [longest, self.sizes()[-1]] if self.config.second_lengths else [longest]
 
     def tasks(self) -> list[Any]:
         """The task, and each variant of it that is tested too."""
@@ -57,7 +104,7 @@ class Evaluator:
         raise NotImplementedError
 
     def validation_lengths(self) -> list[int]:
-        """Those of its lengths that have validation examples too."""
+        """The test lengths that have validation examples too."""
         return self.lengths
 
     def notes(self) -> list[str]:
@@ -65,11 +112,11 @@ class Evaluator:
         return []
 
     def notices(self) -> list[str]:
-        """Those of the notes that are also told before training."""
+        """The notes that are also printed before training."""
         return self.notes()
 
     def warnings(self) -> list[str]:
-        """Sentences on why scores on those examples may say less than they seem to."""
+        """Sentences on why the scores on the test examples may mislead."""
         return []
 
     def examples_at(self, size: Size) -> int:
@@ -87,7 +134,7 @@ class Evaluator:
         return self.score_and_loss(model, length)[0]
 
     def score_and_loss(self, model: Predictor, length: int) -> tuple[float, float]:
-        """Measure the headline metric, and the mean loss of a token on the same examples. NaN counts as infinite."""
+        """Measure the headline metric, and the mean loss per token on the same examples. NaN counts as infinite."""
         raise NotImplementedError
 
     def diagnosis_inputs(self, length: int, count: int) -> Sequences:

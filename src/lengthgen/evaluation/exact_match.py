@@ -1,36 +1,25 @@
 """Scores algorithmic tasks by exact match."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from lengthgen.errors import shorten, under
-from lengthgen.evaluation.config import EvalConfig
+from lengthgen.errors import InputError, shorten, under
 from lengthgen.evaluation.decoding import decode_each, read_answer
-from lengthgen.evaluation.evaluator import BATCH_TOKENS, Evaluator
+from lengthgen.evaluation.evaluator import EvalConfig, Evaluator, rows_per_batch
 from lengthgen.evaluation.predictor import DecoderPredictor, Predictor
-from lengthgen.evaluation.shifts import shifted_task
 from lengthgen.metrics import on_test
 from lengthgen.store.run_records import LengthScores, Mistake
 from lengthgen.streams import Stream
 from lengthgen.tasks import Sequences, Size, Task, join_tokens
 
-_MISTAKES = 2
-_SHOWN = 40
+_MISTAKES_PER_TEST = 2
+_SHOWN_TOKENS = 40
 _NO_GUESS = -1
-
-
-class _Graded(NamedTuple):
-    """A test example, by its batch and its row, with the model's guesses and the losses of its response."""
-
-    batch: Sequences
-    row: int
-    guess: np.ndarray
-    errors: int
-    losses: np.ndarray
+_SHIFT_SAMPLE_TOKENS = 50_000
 
 
 @dataclass
@@ -38,25 +27,25 @@ class _Tally:
     """Counts over the examples of one test."""
 
     examples: int = 0
-    right: int = 0
-    errors: int = 0
+    wrong_examples: int = 0
     tokens: int = 0
+    wrong_tokens: int = 0
     total_loss: float = 0.0
 
-    def add(self, graded: _Graded) -> None:
+    def add(self, wrong_tokens: int, losses: np.ndarray) -> None:
         self.examples += 1
-        self.right += not graded.errors
-        self.errors += graded.errors
-        self.tokens += len(graded.losses)
-        self.total_loss += float(graded.losses.sum(dtype=np.float64))
+        self.wrong_examples += wrong_tokens > 0
+        self.tokens += len(losses)
+        self.wrong_tokens += wrong_tokens
+        self.total_loss += float(losses.sum(dtype=np.float64))
 
     @property
     def exact_match(self) -> float:
-        return self.right / self.examples
+        return (self.examples - self.wrong_examples) / self.examples
 
     @property
     def token_accuracy(self) -> float:
-        return (self.tokens - self.errors) / self.tokens
+        return (self.tokens - self.wrong_tokens) / self.tokens
 
     @property
     def loss(self) -> float:
@@ -64,9 +53,9 @@ class _Tally:
 
 
 class ExactMatchEvaluator(Evaluator):
-    """Scores the share of examples whose scored tokens are all right, and the share of those tokens.
+    """Scores the share of examples whose scored tokens are all right, and the share of tokens that are right.
 
-    It is teacher-forced, which for exact match equals greedy decoding. `answer_match` decodes every example.
+    Scoring is teacher-forced, which for exact match equals greedy decoding. `answer_match` decodes every example.
     """
 
     metric = "exact_match"
@@ -79,7 +68,7 @@ class ExactMatchEvaluator(Evaluator):
         self.shifted: dict[str, Task] = {}
         for name, changes in self.shifts.items():
             with under(f"shifts.{name}"):
-                self.shifted[name] = shifted_task(task, changes, asked_for=config.shifts is not None)
+                self.shifted[name] = _shifted_task(task, changes, asked_for=config.shifts is not None)
 
     def tasks(self) -> list[Task]:
         return [self.task, *self.shifted.values()]
@@ -94,93 +83,118 @@ class ExactMatchEvaluator(Evaluator):
         return min(self.config.examples, max(self.config.token_budget // tokens, 1))
 
     def score_and_loss(self, model: Predictor, length: int) -> tuple[float, float]:
-        tally = self._tally(model, self.task, Size(length), hard=False, cell=LengthScores(length))
+        tally = self._grade(model, self.task, Size(length), LengthScores(length))
         return tally.exact_match, tally.loss
 
     def diagnosis_inputs(self, length: int, count: int) -> Sequences:
-        sequences = self.task.test_batch(
-            Stream.DIAGNOSED_EXAMPLES.generator(self.config.seed), count, Size(length), False
-        )
+        rng = Stream.DIAGNOSED_EXAMPLES.generator(self.config.seed)
+        sequences = self.task.test_batch(rng, count, Size(length), False)
         assert sequences is not None
         # EOS says little about the task, so the last scored token before it is examined.
-        places, eos = np.arange(sequences.real.shape[1]), sequences.real.sum(1, keepdims=True) - 1
-        last = (places * (sequences.target & (places < eos))).max(1, keepdims=True)
+        places = np.arange(sequences.real.shape[1])
+        eos = sequences.real.sum(1, keepdims=True) - 1
+        last = np.where(sequences.target & (places < eos), places, 0).max(1, keepdims=True)
         sequences.real &= places <= np.where(last > 0, last, eos - 1)
         sequences.target &= sequences.real
-        return sequences[:]
+        return sequences[:]  # indexing trims the padding
 
     def _score(self, model: Predictor, size: Size) -> LengthScores:
-        cell = LengthScores(size.length, size.second)
-        usual = self._tally(model, self.task, size, hard=False, cell=cell)
-        cell.add("exact_match", usual.exact_match, usual.examples)
-        cell.add("token_accuracy", usual.token_accuracy, usual.examples)
+        scores = LengthScores(size.length, size.second)
+        usual = self._grade(model, self.task, size, scores)
+        scores.add("exact_match", usual.exact_match, usual.examples)
+        scores.add("token_accuracy", usual.token_accuracy, usual.examples)
         if self.validates:
-            cell.loss = usual.loss
+            scores.loss = usual.loss
         if self.config.final_answer:
-            cell.add("answer_match", self._count_answered(model, size) / usual.examples, usual.examples)
-        if (hard := self._tally(model, self.task, size, hard=True, cell=cell)).examples:
-            cell.add("exact_match_hard", hard.exact_match, hard.examples)
+            scores.add("answer_match", self._count_right_answers(model, size) / usual.examples, usual.examples)
+        hard = self._grade(model, self.task, size, scores, hard=True)
+        if hard.examples:
+            scores.add("exact_match_hard", hard.exact_match, hard.examples)
         for name, task in self.shifted.items():
-            shifted = self._tally(model, task, size, hard=False, cell=cell)
-            cell.add(on_test("exact_match", name), shifted.exact_match, shifted.examples)
-            cell.add(on_test("token_accuracy", name), shifted.token_accuracy, shifted.examples)
-        return cell
+            shifted = self._grade(model, task, size, scores)
+            scores.add(on_test("exact_match", name), shifted.exact_match, shifted.examples)
+            scores.add(on_test("token_accuracy", name), shifted.token_accuracy, shifted.examples)
+        return scores
 
-    def _tally(self, model: Predictor, task: Task, size: Size, hard: bool, cell: LengthScores) -> _Tally:
-        """Grade one test. `cell` learns of outputs that are not finite, and of a few mistakes on the task itself."""
+    def _grade(self, model: Predictor, task: Task, size: Size, scores: LengthScores, hard: bool = False) -> _Tally:
+        """Grade one test. Note in `scores` any output that is not finite, and a few mistakes on the unshifted task."""
         tally = _Tally()
-        for graded in self._graded(model, task, size, hard):
-            tally.add(graded)
-            cell.not_finite |= _NO_GUESS in graded.guess
-            if graded.errors and tally.examples - tally.right <= _MISTAKES and task is self.task:
-                cell.mistakes.append(self._describe(graded.batch[graded.row : graded.row + 1], graded.guess, hard))
+        for sequences, id_rng in self._batches(task, size, hard):
+            loss, guess = model.predict(sequences, id_rng)
+            guess = np.where(np.isnan(loss), _NO_GUESS, guess)  # argmax would take a NaN for token 0, which is EOS
+            scores.not_finite |= _NO_GUESS in guess
+            scored = sequences.target[:, 1:]
+            wrong = (guess != sequences.tokens[:, 1:]) & scored
+            for row, wrong_tokens in enumerate(wrong.sum(1).tolist()):
+                tally.add(wrong_tokens, loss[row, scored[row]])
+                if wrong_tokens and tally.wrong_examples <= _MISTAKES_PER_TEST and task is self.task:
+                    scores.mistakes.append(self._mistake(sequences.tokens[row], scored[row], guess[row], hard))
         return tally
 
     def _batches(self, task: Task, size: Size, hard: bool) -> Iterator[tuple[Sequences, np.random.Generator]]:
         """Yield each batch of test examples, with the generator of its random IDs."""
         key = [self.config.seed, size.length, size.second or 0, hard]
-        data, ids = self.example_stream.generator(*key), self.id_stream.generator(*key)
-        # Few at a time, so that a method with random IDs is scored over several draws.
-        step = min(max(BATCH_TOKENS // (3 * task.cells(size)), 1), 50)
-        return ((sequences, ids) for sequences in self._draw(task, data, size, hard, step))
+        example_rng = self.example_stream.generator(*key)
+        id_rng = self.id_stream.generator(*key)
+        for sequences in self._draw(task, example_rng, size, hard, rows_per_batch(3 * task.cells(size))):
+            yield sequences, id_rng
 
     def _draw(self, task: Task, rng: np.random.Generator, size: Size, hard: bool, step: int) -> Iterator[Sequences]:
+        """Yield the examples of one test, `step` at a time. A task may have no hard examples."""
         count = self.examples_at(size)
         for done in range(0, count, step):
-            if (sequences := task.test_batch(rng, min(step, count - done), size, hard)) is None:
+            sequences = task.test_batch(rng, min(step, count - done), size, hard)
+            if sequences is None:
                 return
             yield sequences
 
-    def _graded(self, model: Predictor, task: Task, size: Size, hard: bool) -> Iterator[_Graded]:
-        for sequences, ids in self._batches(task, size, hard):
-            loss, guess = model.predict(sequences, ids)
-            guess = np.where(np.isnan(loss), _NO_GUESS, guess)  # argmax would take a NaN for token 0, which is EOS
-            errors = ((guess != sequences.tokens[:, 1:]) & sequences.target[:, 1:]).sum(1)
-            for row, scored in enumerate(sequences.target[:, 1:]):
-                yield _Graded(sequences, row, guess[row], int(errors[row]), loss[row, scored])
-
-    def _count_answered(self, model: Predictor, size: Size) -> int:
-        """Decode every random example, and count those whose final answer is right."""
+    def _count_right_answers(self, model: Predictor, size: Size) -> int:
+        """Decode every random example, and count the right final answers."""
         assert isinstance(model, DecoderPredictor)
-        return sum(
-            read_answer(self.task, response) == read_answer(self.task, frames.response(row))
-            for frames, ids in self._batches(self.task, size, hard=False)
-            for row, response in enumerate(decode_each(model, frames, ids))
-        )
+        right = 0
+        for frames, id_rng in self._batches(self.task, size, hard=False):
+            for row, response in enumerate(decode_each(model, frames, id_rng)):
+                right += read_answer(self.task, response) == read_answer(self.task, frames.response(row))
+        return right
 
-    def _describe(self, example: Sequences, guess: np.ndarray, hard: bool) -> Mistake:
-        """Record a response up to its first wrong token. So far, teacher-forced guesses are what decoding writes."""
-        tokens, scored = example.tokens[0], np.flatnonzero(example.target[0])
-        number = int((tokens[scored] != guess[scored - 1]).argmax())
-        at, start = scored[number], max(scored[number] - _SHOWN, scored[0])
-        expected = join_tokens(self.task, tokens[at : at + 1])
+    def _mistake(self, tokens: np.ndarray, scored: np.ndarray, guess: np.ndarray, hard: bool) -> Mistake:
+        """Record a response up to its first wrong token. Up to there, teacher forcing equals decoding."""
+        tokens = tokens[1:]  # without BOS, each token lines up with its guess
+        places = np.flatnonzero(scored)
+        right = int((tokens[places] != guess[places]).argmax())
+        wrong = places[right]
+        start = max(wrong - _SHOWN_TOKENS, places[0])
+        expected = join_tokens(self.task, tokens[wrong : wrong + 1])
+        # Joined with the wrong token, so that any space before that token is kept.
+        agreed = join_tokens(self.task, tokens[start : wrong + 1]).removesuffix(expected)
         return Mistake(
-            prompt=shorten(join_tokens(self.task, tokens[1 : scored[0]]), 2 * _SHOWN + 4),
-            agreed="…" * bool(start > scored[0])
-            + join_tokens(self.task, tokens[start : at + 1]).removesuffix(expected),
+            prompt=shorten(join_tokens(self.task, tokens[: places[0]]), 2 * _SHOWN_TOKENS + 4),
+            agreed=f"…{agreed}" if start > places[0] else agreed,
             expected=expected,
-            written="NaN" if guess[at - 1] == _NO_GUESS else join_tokens(self.task, guess[at - 1 : at]),
-            place=number + 1,
-            of=len(scored),
+            written="NaN" if guess[wrong] == _NO_GUESS else join_tokens(self.task, guess[wrong : wrong + 1]),
+            place=right + 1,
+            of=len(places),
             hard=hard,
         )
+
+
+def _shifted_task(task: Task, changes: Mapping[str, Any], asked_for: bool) -> Task:
+    """Build the task with other options, or refuse the options if a model of `task` could not read the examples.
+
+    A shift that the user has `asked_for` must also change the examples, or its scores would claim too much.
+    """
+    shifted = type(task)(type(task.config).read(task.config.model_dump() | dict(changes)))
+    if shifted.names != task.names:
+        raise InputError("this changes the task's symbols, so the model could not read these tests")
+    shifted.least_tokens(Size(task.config.train_length))  # raises if the options allow no example of this size
+    if asked_for and _same_examples(task, shifted):
+        raise InputError("this changes no test example: its options have these values already, or are for training")
+    return shifted
+
+
+def _same_examples(task: Task, shifted: Task) -> bool:
+    size = Size(task.config.train_length)
+    count = min(max(_SHIFT_SAMPLE_TOKENS // task.cells(size), 1), 200)
+    before = task.test_batch(np.random.default_rng(0), count, size, False)
+    after = shifted.test_batch(np.random.default_rng(0), count, size, False)
+    return all(map(np.array_equal, vars(before).values(), vars(after).values()))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from lengthgen.errors import InputError
-from lengthgen.evaluation.config import EvalConfig
+from lengthgen.evaluation.evaluator import EvalConfig
 from lengthgen.evaluation.exact_match import ExactMatchEvaluator
 from lengthgen.evaluation.predictor import Predictor
 from lengthgen.metrics import METRICS, on_test
@@ -13,7 +13,7 @@ from lengthgen.tasks import Mixture, Size
 
 
 class MixtureEvaluator(ExactMatchEvaluator):
-    """Scores each part on the examples that it has alone. A plain metric is the mean over the judged parts."""
+    """Scores each part as a task of its own. A plain metric is the mean over the judged parts."""
 
     task: Mixture
 
@@ -33,23 +33,24 @@ class MixtureEvaluator(ExactMatchEvaluator):
         return [f"the shares of training are {shares}. A score that names no part is {whose}"]
 
     def score_and_loss(self, model: Predictor, length: int) -> tuple[float, float]:
-        scores, losses = zip(
-            *(self.parts[name].score_and_loss(model, length) for name in self.task.judged), strict=True
-        )
+        results = [self.parts[name].score_and_loss(model, length) for name in self.task.judged]
+        scores, losses = zip(*results, strict=True)
         return fmean(scores), fmean(losses)
 
     def _score(self, model: Predictor, size: Size) -> LengthScores:
-        cells = {name: part._score(model, size) for name, part in self.parts.items()}
-        whole, judged = LengthScores(size.length), [cells[name] for name in self.task.judged]
+        by_part = {name: part._score(model, size) for name, part in self.parts.items()}
+        judged = [by_part[name] for name in self.task.judged]
+        whole = LengthScores(size.length)
         for metric in METRICS:
-            if having := [cell for cell in judged if metric in cell.metrics]:
-                examples = sum(cell.examples[metric] for cell in having)
-                whole.add(metric, fmean(cell.metrics[metric] for cell in having), examples)
+            measured = [part for part in judged if metric in part.metrics]
+            if measured:
+                examples = sum(part.examples[metric] for part in measured)
+                whole.add(metric, fmean(part.metrics[metric] for part in measured), examples)
         if self.validates:
-            whole.loss = fmean(cell.loss for cell in judged if cell.loss is not None)
-        for name, cell in cells.items():
-            for metric, value in cell.metrics.items():
-                whole.add(on_test(metric, name), value, cell.examples[metric])
-            whole.mistakes += [replace(mistake, prompt=f"{name}: {mistake.prompt}") for mistake in cell.mistakes]
-            whole.not_finite |= cell.not_finite
+            whole.loss = fmean(part.loss for part in judged if part.loss is not None)
+        for name, part in by_part.items():
+            for metric, value in part.metrics.items():
+                whole.add(on_test(metric, name), value, part.examples[metric])
+            whole.mistakes += [replace(mistake, prompt=f"{name}: {mistake.prompt}") for mistake in part.mistakes]
+            whole.not_finite |= part.not_finite
         return whole

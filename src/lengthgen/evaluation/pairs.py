@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from lengthgen.errors import InputError, under
-from lengthgen.evaluation.config import EvalConfig
+from lengthgen.evaluation.evaluator import EvalConfig
 from lengthgen.evaluation.exact_match import ExactMatchEvaluator
 from lengthgen.tasks import Pairs, Sequences, Size, Task
 
 _LONGER_TESTS = 8
 """The most lengths past the training length that are tested by default."""
 NO_LEAK = "no held-out prompt occurs in training"
-_SCRAMBLE = 0x9E3779B97F4A7D
+_SCRAMBLE = 0x9E3779B97F4A7D  # spreads a small seed over the 56 bits of a prompt's hash
 
 
 class PairsEvaluator(ExactMatchEvaluator):
@@ -26,7 +26,8 @@ class PairsEvaluator(ExactMatchEvaluator):
         validates = config.split == "validation"
         if validates and not task.config.validation:
             raise InputError("set task.validation = true too, so that training leaves them out", "split")
-        self.rows, self.kind = (task.split.validation, "validation") if validates else (task.split.test, "held-out")
+        self.rows = task.split.validation if validates else task.split.test
+        self.kind = "validation" if validates else "held-out"
         super().__init__(task, config.defaults(lengths=_spread_lengths(task)))
         with under("lengths"):
             self.pairs = {length: task.require_length(self.rows, length, self.kind) for length, _ in self.sizes()}
@@ -39,42 +40,49 @@ class PairsEvaluator(ExactMatchEvaluator):
 
     def notes(self) -> list[str]:
         train = self.task.split.train["length"]
-        counts = ", ".join(f"{len(rows):,} at {each:,}" for each, rows in self.pairs.items())
+        counts = ", ".join(f"{len(rows):,} at {length:,}" for length, rows in self.pairs.items())
         tested = np.concatenate([rows["length"] for rows in self.pairs.values()])
-        if len(others := self.rows["length"][np.isin(self.rows["length"], tested, invert=True)]):
+        others = self.rows["length"][~np.isin(self.rows["length"], tested)]
+        if len(others):
             counts += f", and {len(others):,} at untested lengths from {others[0]:,} to {others[-1]:,}"
-        return [
+        sizes = (
             f"training has {len(train):,} pairs of length {train[0]:,} to {train[-1]:,}. The {self.kind} pairs number "
-            f"{counts}; a test takes at most {self.config.examples:,}",
-            *[NO_LEAK] * (not self.validates and not self.warnings()),
-        ]
+            f"{counts}; a test takes at most {self.config.examples:,}"
+        )
+        return [sizes] if self.validates or self.warnings() else [sizes, NO_LEAK]
 
     def warnings(self) -> list[str]:
-        """All lengths count, since any may be tested later."""
+        """Warn of test prompts that occur in training. All lengths count, since any may be tested later."""
         lengths = self.rows["length"]
-        seen, counts = np.unique(
-            lengths[np.isin(self.rows["prompt"], self.task.split.train["prompt"])], return_counts=True
+        leaked = lengths[np.isin(self.rows["prompt"], self.task.split.train["prompt"])]
+        if not len(leaked):
+            return []
+        longest_first = np.unique(leaked)[::-1]
+        listed = ", ".join(
+            f"{(leaked == length).sum():,} of {(lengths == length).sum():,} at {length:,}"
+            for length in longest_first[:_LONGER_TESTS]
         )
-        shares = [
-            f"{count:,} of {(lengths == each).sum():,} at {each:,}" for each, count in zip(seen, counts, strict=True)
-        ]
-        listed = ", ".join(shares[::-1][:_LONGER_TESTS]) + " and more" * (len(shares) > _LONGER_TESTS)
-        return [f"some {self.kind} prompts occur in training, so a model can score by memory: {listed}"] * bool(shares)
+        if len(longest_first) > _LONGER_TESTS:
+            listed += " and more"
+        return [f"some {self.kind} prompts occur in training, so a model can score by memory: {listed}"]
 
     def diagnosis_inputs(self, length: int, count: int) -> Sequences:
         return super().diagnosis_inputs(length, min(count, len(self.task.require_length(self.task.split.test, length))))
 
     def _draw(self, task: Task, rng: np.random.Generator, size: Size, hard: bool, step: int) -> Iterator[Sequences]:
+        if hard:
+            return iter(())
         rows = self.task.require_length(self.rows, size.length, self.kind)
         # The split holds out the lowest hashes, so methods with other splits get the same pairs as far as they can.
         order = (rows["prompt"] ^ (self.config.seed * _SCRAMBLE % 2**56)).argsort(kind="stable")
-        rows = rows[order[: 0 if hard else self.examples_at(size)]]
+        rows = rows[order[: self.examples_at(size)]]
         return (self.task.examples_of(rows[start : start + step]) for start in range(0, len(rows), step))
 
 
 def _spread_lengths(task: Pairs) -> list[int]:
-    """The training length, and some longer ones up to the longest. Those with very few pairs are passed over."""
-    length, width = task.config.train_length, task.config.bin_width
+    """The training length, and some longer lengths up to the longest. Lengths with very few pairs are left out."""
+    length = task.config.train_length
+    width = task.config.bin_width
     ends = length - (length - task.split.test["length"]) // width * width
     longer, counts = np.unique(ends[ends > length], return_counts=True)
     longer = longer[counts >= min(counts.max(initial=0), 10)]

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from lengthgen.errors import InputError
-from lengthgen.evaluation.config import EvalConfig
-from lengthgen.evaluation.evaluator import BATCH_TOKENS, Evaluator
+from lengthgen.evaluation.evaluator import EvalConfig, Evaluator, rows_per_batch
 from lengthgen.evaluation.predictor import Predictor
 from lengthgen.store.run_records import LengthScores, PositionBin
 from lengthgen.tasks import Sequences, Size, Text
@@ -17,6 +17,7 @@ from lengthgen.tasks import Sequences, Size, Text
 _LARGEST_LOSS = 700.0
 """The largest loss whose exp() is a float."""
 _STRETCHES = 12
+"""The runs of neighbouring windows whose mean losses are stored, to show how far a score depends on the text."""
 
 
 class PerplexityEvaluator(Evaluator):
@@ -58,49 +59,50 @@ class PerplexityEvaluator(Evaluator):
     def ends(self) -> np.ndarray:
         """Where each window ends in the corpus: spread evenly, with no target in two windows."""
         starts, sizes = self.documents.T
-        room = np.maximum((sizes - self.task.span(self.context)) // self.targets + 1, 0)
+        span = self.task.span(self.context)
+        # The possible windows of all documents are numbered in order, and picked at equal steps from a random phase.
+        room = np.maximum((sizes - span) // self.targets + 1, 0)
         total = int(room.sum())
         count = min(self.config.examples, total)
-        phase = self.example_stream.generator(self.config.seed).integers(total)
-        picks = np.array([(n * total + int(phase)) // count for n in range(count)])
-        part = np.searchsorted(room.cumsum(), picks, "right")
-        return starts[part] + self.task.span(self.context) + (picks - (room.cumsum() - room)[part]) * self.targets
+        phase = int(self.example_stream.generator(self.config.seed).integers(total))
+        picks = np.array([(n * total + phase) // count for n in range(count)])
+        document = np.searchsorted(room.cumsum(), picks, "right")
+        within_document = picks - (room.cumsum() - room)[document]
+        return starts[document] + span + within_document * self.targets
 
     def score_and_loss(self, model: Predictor, length: int) -> tuple[float, float]:
-        loss = float(self._target_losses(model, length).mean())
-        return _exp(loss), math.inf if math.isnan(loss) else loss
+        loss = _mean_loss(self._target_losses(model, length))
+        return _exp(loss), loss
 
     def diagnosis_inputs(self, length: int, count: int) -> Sequences:
         ends = self.ends[np.unique(np.linspace(0, len(self.ends) - 1, count).astype(int))]
         return self.task.windows(ends - self.task.span(length), np.full_like(ends, self.task.span(length)))
 
     def _score(self, model: Predictor, size: Size) -> LengthScores:
-        cell, windows = LengthScores(size.length), len(self.ends)
+        scores = LengthScores(size.length)
         by_window = self._target_losses(model, size.length)
-        if math.isfinite(loss := float(by_window.mean())):
-            cell.stretches = [
-                round(float(part.mean()), 6) for part in np.array_split(by_window, min(windows, _STRETCHES))
-            ]
-        cell.not_finite, loss = not math.isfinite(loss), math.inf if math.isnan(loss) else loss
+        windows = len(by_window)
+        loss = _mean_loss(by_window)
+        scores.not_finite = not math.isfinite(loss)
+        if math.isfinite(loss):
+            stretches = np.array_split(by_window, min(windows, _STRETCHES))
+            scores.stretches = [round(float(stretch.mean()), 6) for stretch in stretches]
         places = self.ends[:, None] - np.arange(1, self.targets + 1)
-        cell.add("perplexity", _exp(loss), windows)
-        cell.add(
-            "bits_per_byte",
-            loss * places.size / max(self.task.corpus.count_bytes(places), 1) / math.log(2),
-            windows,
-        )
+        nats_per_byte = loss * places.size / max(self.task.corpus.count_bytes(places), 1)
+        scores.add("perplexity", _exp(loss), windows)
+        scores.add("bits_per_byte", nats_per_byte / math.log(2), windows)
 
         starts, spans = self._chunks(size.length)
-        totals, counts = np.zeros(size.length), np.zeros(size.length)
+        totals, counts = np.zeros((2, size.length))
         for losses, scored in self._losses(model, starts, spans, size.length):
             totals[: losses.shape[1]] += (losses * scored).sum(0, dtype=np.float64)
             counts[: losses.shape[1]] += scored.sum(0)
-        cell.add("perplexity_chunked", _exp(totals.sum() / counts.sum()), len(starts))
-        cell.positions = bin_positions(totals, counts)
+        scores.add("perplexity_chunked", _exp(totals.sum() / counts.sum()), len(starts))
+        scores.positions = bin_positions(totals, counts)
         if size.length == self.task.config.train_length:
             # On text unlike the training text, knowing how common each token is does worse than knowing nothing.
-            cell.baseline = min(_exp(self._unigram_loss(self.task.corpus.tokens[places])), self.task.vocabulary)
-        return cell
+            scores.baseline = min(_exp(self._unigram_loss(self.task.corpus.tokens[places])), self.task.vocabulary)
+        return scores
 
     def _target_losses(self, model: Predictor, length: int) -> np.ndarray:
         """The mean loss on each window's targets."""
@@ -109,10 +111,10 @@ class PerplexityEvaluator(Evaluator):
         return np.concatenate([losses[:, -self.targets :].mean(1, dtype=np.float64) for losses, _ in batches])
 
     def _chunks(self, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Cut the same text into chunks of this length, so that each of its tokens is a target once."""
-        whole, (first, *others) = self.task.span(self.context), self.ends.tolist()
-        passages = [first]
-        for end in others:  # in the order of the documents, which does not depend on their files' names
+        """The starts and spans of chunks that cut the windows' text so that each token is a target once."""
+        whole = self.task.span(self.context)
+        passages = [self.ends[0]]
+        for end in self.ends[1:]:  # in the order of the documents, which does not depend on their files' names
             if abs(end - passages[-1]) >= whole:
                 passages.append(end)
         offsets = np.arange(0, self.context, length)
@@ -124,7 +126,7 @@ class PerplexityEvaluator(Evaluator):
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the losses of each batch of windows, with the mask of their `last` targets, which alone count."""
         rng = self.id_stream.generator(self.config.seed, int(spans[0]))
-        step = min(max(BATCH_TOKENS // int(spans[0]), 1), 50)
+        step = rows_per_batch(int(spans[0]))
         for first in range(0, len(starts), step):
             windows = self.task.windows(starts[first : first + step], spans[first : first + step])
             windows.target[:, :-last] = False
@@ -140,11 +142,17 @@ class PerplexityEvaluator(Evaluator):
 def bin_positions(totals: np.ndarray, counts: np.ndarray) -> list[PositionBin]:
     """Mean loss by the tokens seen, in bins that grow by half an octave."""
     edges = sorted({min(round(2 ** (n / 2)), len(totals)) for n in range(2 * len(totals).bit_length() + 1)})
-    return [
-        PositionBin(low + 1, high, float(totals[low:high].sum() / count), int(count))
-        for low, high in zip([0, *edges], edges, strict=False)
-        if (count := counts[low:high].sum())
-    ]
+    bins = []
+    for low, high in pairwise([0, *edges]):
+        count = counts[low:high].sum()
+        if count:
+            bins.append(PositionBin(low + 1, high, float(totals[low:high].sum() / count), int(count)))
+    return bins
+
+
+def _mean_loss(losses: np.ndarray) -> float:
+    loss = float(losses.mean())
+    return math.inf if math.isnan(loss) else loss
 
 
 def _exp(loss: float) -> float:

@@ -1,5 +1,6 @@
 """The small interface through which evaluation sees a model."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -15,9 +16,9 @@ from lengthgen.model import Decoder
 from lengthgen.tasks import Batch, Sequences
 
 _PIECE = 1 << 16
-"""Tokens a row from which an input goes through the cache in pieces."""
+"""A row with more tokens than this goes through the cache in pieces."""
 _MOST_PIECES = 24
-_LOGITS = 1 << 24
+_MOST_LOGITS = 1 << 24
 
 
 class Prediction(NamedTuple):
@@ -58,8 +59,10 @@ class DecoderPredictor:
     """Presents a decoder with its ID scheme to evaluation and diagnostics."""
 
     def __init__(self, decoder: Decoder, scheme: IdScheme) -> None:
-        self.decoder, self.scheme = decoder, scheme
-        self.layers, self.patterns = decoder.config.passes, decoder.bounding_patterns()
+        self.decoder = decoder
+        self.scheme = scheme
+        self.layers = decoder.config.passes
+        self.patterns = decoder.bounding_patterns()
         self.convolution_reach = decoder.config.convolution_reach
 
     def batch(self, sequences: Sequences, rng: np.random.Generator) -> Batch:
@@ -68,18 +71,21 @@ class DecoderPredictor:
     @torch.inference_mode()
     def predict(self, sequences: Sequences, rng: np.random.Generator) -> Prediction:
         batch = self.batch(sequences, rng)
-        loss, guess = torch.zeros(batch.tokens.shape), torch.zeros(batch.tokens.shape, dtype=torch.int64)
+        loss = torch.zeros(batch.tokens.shape)
+        guess = torch.zeros(batch.tokens.shape, dtype=torch.int64)
         width = batch.tokens.shape[1]
         # Through the cache, only keys and values are ever held for a whole long input.
         caches = self.decoder.new_caches(width) if width > _PIECE else None
         for part in pieces(width):
             real = None if batch.real is None else batch.real[:, part]
-            ids, scored = batch.ids[:, part], batch.scored[:, part]
+            ids = batch.ids[:, part]
+            scored = batch.scored[:, part]
             features = self.decoder.features(self.decoder.embed(batch.tokens[:, part], ids), ids, real, scored, caches)
             if len(features):
-                head, truth = self.decoder.head, batch.following[:, part][scored]
-                losses, guesses = score_in_chunks(head, features, truth, head.out_features)
-                loss[:, part][scored.cpu()], guess[:, part][scored.cpu()] = losses, guesses
+                head = self.decoder.head
+                losses, guesses = score_in_chunks(head, features, batch.following[:, part][scored], head.out_features)
+                loss[:, part][scored.cpu()] = losses
+                guess[:, part][scored.cpu()] = guesses
         return Prediction(loss.numpy(), guess.numpy())
 
     @torch.enable_grad()
@@ -103,9 +109,11 @@ def score_in_chunks(
 ) -> tuple[Tensor, Tensor]:
     """Return the loss and the best guess, on the CPU, for each row of the features that `project` turns into logits.
 
-    It takes a few rows at a time, since all logits at once would dwarf the model under a large vocabulary.
+    Few rows are projected at a time, since all logits at once would dwarf the model under a large vocabulary.
     """
-    step, losses, guesses = max(_LOGITS // vocabulary, 1), [], []
+    step = max(_MOST_LOGITS // vocabulary, 1)
+    losses = []
+    guesses = []
     for some, wanted in zip(features.split(step), truth.split(step), strict=True):
         logits = project(some).float()
         losses.append(cross_entropy(logits, wanted, reduction="none").cpu())
@@ -117,9 +125,10 @@ def gradient_norms(logits: Tensor, truth: Tensor, inputs: Tensor) -> Tensor:
     """The norms of the loss's gradient at `inputs`, each row up to a factor of its own."""
     # A sure prediction's gradient would vanish in float32, so its direction is taken in float64.
     direction = exact(logits.detach()).softmax(-1)
-    rows, truth = torch.arange(len(logits)), truth.to(direction.device)
-    direction[rows, truth] = 0
-    direction[rows, truth] = -direction.sum(-1)
+    at_truth = (torch.arange(len(logits)), truth.to(direction.device))
+    # The true token's entry is p - 1. Summing the other entries gives that without cancellation.
+    direction[at_truth] = 0
+    direction[at_truth] = -direction.sum(-1)
     direction /= direction.abs().amax(-1, keepdim=True).clamp(min=1e-300)
     (gradient,) = torch.autograd.grad(logits, inputs, direction.to(logits.dtype).to(logits.device))
     return exact(gradient).norm(dim=-1).cpu()
@@ -127,5 +136,5 @@ def gradient_norms(logits: Tensor, truth: Tensor, inputs: Tensor) -> Tensor:
 
 def pieces(width: int) -> list[slice]:
     """Cut a row of tokens into the pieces that go through the cache one after another."""
-    step = max(_PIECE, -(-width // _MOST_PIECES))
+    step = max(_PIECE, math.ceil(width / _MOST_PIECES))
     return [slice(start, min(start + step, width)) for start in range(0, width, step)]

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from lengthgen.errors import InputError, under
-from lengthgen.evaluation.config import EvalConfig
+from lengthgen.evaluation.evaluator import EvalConfig
 from lengthgen.evaluation.exact_match import ExactMatchEvaluator
 from lengthgen.tasks import RuleTask, Sequences, Size, Task
 
 
 class RuleEvaluator(ExactMatchEvaluator):
-    """Scores each of those pairs at most once, against the user's answer and not the rule's."""
+    """Scores each held-out pair at most once, against the user's answer and not the rule's."""
 
     task: RuleTask
 
@@ -34,9 +34,11 @@ class RuleEvaluator(ExactMatchEvaluator):
         return list(self.task.facts["notes"])
 
     def notices(self) -> list[str]:
-        return []  # `discover` has told them with the rule
+        return []  # `discover` has printed the notes with the rule
 
     def _draw(self, task: Task, rng: np.random.Generator, size: Size, hard: bool, step: int) -> Iterator[Sequences]:
+        if hard:
+            return iter(())
         known = self.task.tests_at(size.length)
-        pairs = [known[at] for at in rng.permutation(len(known))[: 0 if hard else self.examples_at(size)]]
+        pairs = [known[at] for at in rng.permutation(len(known))[: self.examples_at(size)]]
         return (self.task.examples_of(pairs[start : start + step]) for start in range(0, len(pairs), step))

@@ -19,7 +19,7 @@ class ScoreCurve:
     """An encoding's score against distance, before any training."""
 
     scores: np.ndarray
-    """(heads, distances): the score less that at distance 0."""
+    """(heads, distances): the score minus the score at distance 0."""
 
     @property
     def resolution(self) -> np.ndarray:
@@ -33,7 +33,7 @@ class ScoreCurve:
 
 
 def _softplus_stand_in() -> float:
-    """The value whose squared softplus is the mean of a standard normal one's, as 1 is for the plain square."""
+    """The x with softplus(x)² = E[softplus(z)²] for a standard normal z. Without the softplus, x would be 1."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(40)
     return float(np.log(np.expm1(np.average(np.logaddexp(0, nodes) ** 2, weights=weights) ** 0.5)))
 

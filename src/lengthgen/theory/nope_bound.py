@@ -20,14 +20,16 @@ def nope_bound(digits: int) -> tuple[int, int]:
         raise InputError(f"the bound is computed for 2 to 5 digits, not {digits}")
     # Problems are grouped by (multiset, sum) one column at a time, from the top, and never listed one by one.
     sums = 2 * 10**digits
-    keys, counts = np.zeros(1, np.int64), np.ones(1, np.int64)
+    keys = np.zeros(1, np.int64)  # multiset × sums + sum
+    counts = np.ones(1, np.int64)
     for place in range(digits - 1, 0, -1):
         steps, ways = _column(place, sums, lowest=int(place == digits - 1))
         keys, counts = _gather((steps[:, None] + keys).ravel(), (ways[:, None] * counts).ravel())
 
     # The units column. Problems whose sums end in different digits never share a sum, so ten passes do.
     steps, ways = _column(0, sums, lowest=0)
-    groups, bests = [], []
+    groups = []
+    bests = []
     for last in range(10):
         chosen = steps % sums % 10 == last
         merged, totals = _gather((steps[chosen, None] + keys).ravel(), (ways[chosen, None] * counts).ravel())

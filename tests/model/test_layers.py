@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lengthgen as lg
+from lengthgen.model.block import Noise
 from lengthgen.model.packing import Packing
 from tests.support.commands import command, write_study
 from tests.support.trainers import trainer_for
@@ -28,7 +29,7 @@ def test_entries_repeat_over_the_layers_and_loops_over_the_blocks(loops):
         h = h + embedded
         attentions = local, partial(lg.attend, encoding=build("alibi"), weighting="entmax"), local
         for block, attend in zip(decoder.blocks, attentions, strict=True):
-            h = block(h, Packing(1, len(h)), lambda q, k, v, _, attend=attend: attend(q, k, v), None, None)
+            h = block(h, Packing(1, len(h)), lambda q, k, v, _, attend=attend: attend(q, k, v), Noise())
     wanted, caches = decoder.head(decoder.final_norm(h))[None], decoder.new_caches(len(h))
     torch.testing.assert_close(decoder(batch.tokens, batch.ids), wanted)
     steps = [decoder(*(x[:, n : n + 1] for x in (batch.tokens, batch.ids)), caches=caches) for n in range(len(h))]

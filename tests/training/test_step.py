@@ -91,5 +91,5 @@ def test_packed_documents_fill_each_row_and_have_the_loss_of_rows_of_their_own(m
         assert own.any(1).sum() == 1
         assert bytes(packed.following[own].tolist()).decode() in corpus
         assert (packed.tokens[own][0] == 256) == bos
-        alone += trainer.loss(replace(packed.map(lambda x, own=own: x[own][None]), documents=None), [None, None])
-    torch.testing.assert_close(trainer.loss(packed, [None, None]), alone)
+        alone += trainer.loss(replace(packed.map(lambda x, own=own: x[own][None]), documents=None))
+    torch.testing.assert_close(trainer.loss(packed), alone)

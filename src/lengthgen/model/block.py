@@ -1,22 +1,55 @@
-"""One Transformer block. Token-wise tensors are flat lists, (tokens, width)."""
+"""One Transformer block, with its noise and its convolution. Token-wise tensors are flat lists, (tokens, width)."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from lengthgen.attention import Cache
+from lengthgen.devices import send
 from lengthgen.model.config import ModelConfig
-from lengthgen.model.convolution import CausalConvolution
-from lengthgen.model.noise import Noise, Share, draw_noise, times
-from lengthgen.model.packing import Packing
+from lengthgen.model.packing import Packing, Share
 
-_ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], bool]] = {
-    "geglu": (functional.gelu, True),
-    "swiglu": (functional.silu, True),
-    "gelu": (functional.gelu, False),
-    "relu": (functional.relu, False),
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "geglu": functional.gelu,
+    "swiglu": functional.silu,
+    "gelu": functional.gelu,
+    "relu": functional.relu,
 }
+_GATED = {"geglu", "swiglu"}
+
+
+class Noise(NamedTuple):
+    """The factors by which one block applies query noise and dropout. None stands for 1."""
+
+    queries: Tensor | None = None
+    """(tokens, 1, 1)."""
+    attention: Tensor | None = None
+    """(tokens, width), for the output of attention."""
+    feed: Tensor | None = None
+    """(tokens, width), for the output of the feed-forward layer."""
+
+
+def draw_noise(config: ModelConfig, share: Share, device: torch.device) -> Noise:
+    """Draw one block's noise for a whole batch, and keep the share's part. So splitting a batch changes no draw."""
+    queries = attention = feed = None
+    if config.query_noise:
+        queries = 1 - config.query_noise * torch.rand(share.total, 1, 1, device=device)
+    if config.dropout:
+        ones = torch.ones(share.total, config.width, device=device)
+        attention = functional.dropout(ones, config.dropout)
+        feed = functional.dropout(ones, config.dropout)
+    noise = Noise(queries, attention, feed)
+    if share.places is None:
+        return noise
+    places = send(share.places, device)
+    return Noise(*(None if factors is None else factors.index_select(0, places) for factors in noise))
+
+
+def _apply_noise(x: Tensor, factors: Tensor | None) -> Tensor:
+    return x if factors is None else (x * factors).to(x.dtype)
 
 
 def make_norm(config: ModelConfig, wanted: bool = True) -> nn.Module:
@@ -42,58 +75,54 @@ class TransformerBlock(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         assert config.head_dim is not None and config.feed_forward is not None
-        width, inner = config.width, config.heads * config.head_dim
-        self.config, self.heads = config, config.heads
+        self.heads = config.heads
+        self.activation = _ACTIVATIONS[config.activation]
+        width = config.width
+        inner = config.heads * config.head_dim
         query_gain = config.query_gain * (1.0 if config.scale_scores else config.head_dim**-0.5)
         residual_gain = 1.0 if config.init_std is None else (2 * config.layers) ** -0.5
+
+        # The order of these modules fixes a seed's first weights, and the layout of a stored optimizer's state.
         self.query = make_linear(config, width, inner, query_gain)
         self.key = make_linear(config, width, inner)
         self.value = make_linear(config, width, inner)
         self.output = make_linear(config, inner, width, residual_gain)
-        self.query_norm, self.key_norm = (
-            nn.RMSNorm(config.head_dim, eps=1e-6) if config.qk_norm else nn.Identity() for _ in range(2)
-        )
-        self.activation, gated = _ACTIVATIONS[config.activation]
+        self.query_norm = nn.RMSNorm(config.head_dim, eps=1e-6) if config.qk_norm else nn.Identity()
+        self.key_norm = nn.RMSNorm(config.head_dim, eps=1e-6) if config.qk_norm else nn.Identity()
         self.up = make_linear(config, width, config.feed_forward)
-        self.gate = make_linear(config, width, config.feed_forward) if gated else None
+        self.gate = make_linear(config, width, config.feed_forward) if config.activation in _GATED else None
         self.down = make_linear(config, config.feed_forward, width, residual_gain)
-        before, after = config.norm_at != "post", config.norm_at != "pre"
-        self.before_attention, self.after_attention = make_norm(config, before), make_norm(config, after)
-        self.before_feed, self.after_feed = make_norm(config, before), make_norm(config, after)
-        self.attention_convolution, self.feed_convolution = (
-            CausalConvolution(width, config.convolution, site) if config.convolution else None
-            for site in ("attention", "feed")
-        )
+        self.before_attention = make_norm(config, config.norm_at != "post")
+        self.after_attention = make_norm(config, config.norm_at != "pre")
+        self.before_feed = make_norm(config, config.norm_at != "post")
+        self.after_feed = make_norm(config, config.norm_at != "pre")
+        taps = config.convolution
+        self.attention_convolution = CausalConvolution(width, taps, "attention") if taps else None
+        self.feed_convolution = CausalConvolution(width, taps, "feed") if taps else None
 
     def forward(
         self,
         x: Tensor,
         rows: Packing,
         attend: Callable[..., Tensor],
-        wanted: Tensor | None,
-        noise: Noise | Share | None,
+        noise: Noise,
+        wanted: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        """Apply the block to the tokens of `rows`. All give keys and values, but only the `wanted` ones go on.
-
-        `noise` is drawn here unless it is given. A `Share` places the tokens that go on in their whole batch.
-        """
-        h = self.before_attention(x)
+        """Apply the block to the tokens of `rows`. All give keys and values, but only `wanted` tokens get an output."""
+        h = hidden = self.before_attention(x)
         if self.attention_convolution is not None:
-            h = self.attention_convolution(h, rows, cache)
-        k = rows.unpack(self.key_norm(self.key(h).unflatten(1, (self.heads, -1)))).transpose(1, 2)
-        v = rows.unpack(self.value(h).unflatten(1, (self.heads, -1))).transpose(1, 2)
-        hidden = h
-        out_rows = rows
+            h = hidden = self.attention_convolution(h, rows, cache)
+        k = rows.unpack(self.key_norm(self._split_heads(self.key(h)))).transpose(1, 2)
+        v = rows.unpack(self._split_heads(self.value(h))).transpose(1, 2)
         if wanted is not None:
-            out_rows, chosen = rows.narrow(wanted)
-            x, h = x.index_select(0, chosen), h.index_select(0, chosen)
-        if not isinstance(noise, Noise):
-            noise = draw_noise(self.config, len(x), noise, x.device) if self.training else Noise()
-        q = times(self.query_norm(self.query(h).unflatten(1, (self.heads, -1))), noise.queries)
-        q = out_rows.unpack(q).transpose(1, 2)
-        mixed = out_rows.pack(attend(q, k, v, hidden).transpose(1, 2)).flatten(1)
-        x = self.after_attention(x + times(self.output(mixed), noise.attention))
+            rows, places = rows.narrow(wanted)
+            x = x.index_select(0, places)
+            h = h.index_select(0, places)
+        q = _apply_noise(self.query_norm(self._split_heads(self.query(h))), noise.queries)
+        q = rows.unpack(q).transpose(1, 2)
+        mixed = rows.pack(attend(q, k, v, hidden).transpose(1, 2)).flatten(1)
+        x = self.after_attention(x + _apply_noise(self.output(mixed), noise.attention))
 
         h = self.before_feed(x)
         if self.feed_convolution is not None:
@@ -101,4 +130,46 @@ class TransformerBlock(nn.Module):
         units = self.activation(self.up(h))
         if self.gate is not None:
             units = units * self.gate(h)
-        return self.after_feed(x + times(self.down(units), noise.feed))
+        return self.after_feed(x + _apply_noise(self.down(units), noise.feed))
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (self.heads, -1))
+
+
+class CausalConvolution(nn.Module):
+    """Adds to each channel a learned mix of its values at the last `taps` tokens. Padding is skipped.
+
+    These are the Canon layers of Allen-Zhu, Physics of Language Models, part 4.1.
+    """
+
+    def __init__(self, width: int, taps: int, cache_key: str) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width, 1, taps).uniform_(-(taps**-0.5), taps**-0.5))
+        self.cache_key = cache_key
+
+    def forward(self, x: Tensor, rows: Packing, cache: Cache | None) -> Tensor:
+        """Mix the flat list `x` of the tokens of `rows`, which follow the tokens that `cache` has seen."""
+        if rows.index is not None:
+            return x + self._mix_within_documents(x, rows.pack(rows.index)[:, None])
+        width, _, taps = self.weight.shape
+        rows = rows.left_aligned()
+        if cache is not None and self.cache_key in cache.last_inputs:
+            earlier = cache.last_inputs[self.cache_key]
+        else:
+            earlier = x.new_zeros(rows.batch, taps - 1, width)
+        grid = torch.cat([earlier, rows.unpack(x)], 1)
+        if cache is not None:
+            lengths = rows.columns if rows.mask is None else rows.mask.sum(1, keepdim=True)
+            last_places = lengths + torch.arange(taps - 1, device=x.device)
+            cache.last_inputs[self.cache_key] = grid.take_along_dim(last_places.view(-1, taps - 1, 1), 1)
+        # Only conv2d has a kernel for channels that come last, which halves the time.
+        mixed = functional.conv2d(grid.mT[:, :, None], self.weight[:, :, None], groups=width)
+        return x + rows.pack(mixed[:, :, 0].mT)
+
+    def _mix_within_documents(self, x: Tensor, index: Tensor) -> Tensor:
+        """Mix each token with the tokens before it in the list, as far back as the start of its document."""
+        terms = []
+        for back, tap in enumerate(self.weight[:, 0].flip(1).unbind(1)):
+            earlier = functional.pad(x, (0, 0, back, 0))[: len(x)]
+            terms.append(tap * earlier.where(index >= back, 0))
+        return torch.stack(terms).sum(0)

@@ -13,7 +13,9 @@ _MOST_PASSES = 1024
 
 
 def _read_taps(value: Any) -> Any:
-    return 4 * value if isinstance(value, bool) else value
+    if isinstance(value, bool):
+        return 4 if value else 0
+    return value
 
 
 class ModelConfig(Spec):
@@ -26,7 +28,7 @@ class ModelConfig(Spec):
     width: Count = 128
     """Channels of the residual stream."""
     head_dim: Count | None = None
-    """Channels a head. By default width / heads."""
+    """Channels per head. By default width / heads."""
     feed_forward: Count | None = None
     """Hidden units of the feed-forward layer. By default 4 × width."""
     activation: Literal["geglu", "swiglu", "gelu", "relu"] = "geglu"
@@ -34,9 +36,9 @@ class ModelConfig(Spec):
     norm: Literal["rms", "layer", "none"] = "rms"
     """The kind of normalization."""
     norm_at: Literal["pre", "post", "both"] = "pre"
-    """Before each sublayer, after each residual sum, or both."""
+    """Where the norms are: before each sublayer, after each residual sum, or both."""
     scale_scores: bool = True
-    """Divide q·k by sqrt(head_dim). If not, the query weights start that much smaller."""
+    """Divide q·k by sqrt(head_dim). If false, the query weights start that much smaller instead."""
     qk_norm: bool = False
     """Normalize each head's queries and keys."""
     bias: bool = False
@@ -44,25 +46,25 @@ class ModelConfig(Spec):
     convolution: Annotated[int, Field(ge=0, le=64), BeforeValidator(_read_taps)] = 0
     """Tokens that a causal convolution mixes before each sublayer, as in Canon layers. true means 4, and 0 none."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """On the output of each sublayer."""
+    """The dropout rate on the output of each sublayer."""
     query_noise: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """In training, shrink each query by a random share of up to this. Attention then needs wider margins."""
+    """In training, shrink each query by a random share of up to this value, so that attention learns wider margins."""
     tie_head: bool = False
-    """The logits are (h / sqrt(width)) times the token table, as in T5. It suits an embedding_std of 1."""
+    """Use the token table as the output head, on h / sqrt(width) as in T5. This suits an embedding_std of 1."""
     scale_head: bool = True
-    """If not, a tied head leaves out that division, as in GPT-2. It then suits the default embedding_std."""
+    """Divide a tied head's input by sqrt(width). False is as in GPT-2, and suits the default embedding_std."""
     embedding_std: Positive = 0.02
-    """Standard deviation of the token table at the start, and by default of a learned position table."""
+    """The initial standard deviation of the token table, and by default of a learned position table."""
     init_gain: Positive = 1.0
     """Other matrices start at a standard deviation of init_gain / sqrt(fan-in)."""
     init_std: Positive | None = None
-    """Or at this one, as in GPT-2, and those that write to the residual stream sqrt(2 × layers) times smaller."""
+    """A fixed value in place of init_gain, as in GPT-2. Residual projections divide it by sqrt(2 × layers)."""
     query_gain: Positive = 1.0
-    """A further factor on the query matrices at the start. With a small one, attention starts nearly even."""
+    """A further factor on the initial query matrices. With a small factor, attention starts nearly uniform."""
     orthogonal: bool = False
     """Start the rows of the token table and of a learned table orthogonal, and each head's key matrix too."""
     loops: Annotated[int, Field(ge=1, le=256)] = 1
-    """Times that all blocks run, with the same weights. Each later loop is given the embedded input again."""
+    """How many times all blocks run, with the same weights. Each later loop is given the embedded input again."""
     block: Any = None
     """A block of your own in every layer, as "file.py:Class" or a table with `kind`."""
     kind: str | None = None
@@ -82,6 +84,10 @@ class ModelConfig(Spec):
     def convolution_reach(self) -> int:
         """How many earlier tokens one convolution sees."""
         return max(self.convolution - 1, 0)
+
+    def narrows_at(self, turn: int) -> bool:
+        """Whether this pass may leave out the tokens whose output nobody reads. A convolution needs them all."""
+        return turn == self.passes - 1 and not self.convolution
 
     def settled(self) -> Self:
         """A copy with the sizes that were left open filled in."""

@@ -14,7 +14,7 @@ from lengthgen.config.registry import Choice, Registry
 from lengthgen.config.spec import Spec
 from lengthgen.errors import InputError
 from lengthgen.model.config import ModelConfig
-from lengthgen.model.decoder import Decoder
+from lengthgen.model.decoder import Decoder, run_layers
 from lengthgen.model.layers import AttentionChoices
 from lengthgen.model.packing import Packing
 
@@ -27,7 +27,8 @@ class _UsersModule(nn.Module):
 
     def __init__(self, config: Spec, shape: Shape) -> None:
         super().__init__()
-        self.config, self.shape = config, shape
+        self.config = config
+        self.shape = shape
 
 
 class Block(_UsersModule):
@@ -57,7 +58,7 @@ MODELS: Registry[Model] = Registry({}, user_base=Model)
 
 
 class CustomDecoder(Decoder):
-    """Runs the user's modules on whole rows. They may mix tokens in any way, so decoding runs all tokens again."""
+    """Runs the user's modules on whole rows. A module may mix tokens in any way, so decoding runs all tokens again."""
 
     def __init__(
         self, config: ModelConfig, vocabulary: int, choices: AttentionChoices, levels: int, body: Choice[Any]
@@ -82,26 +83,29 @@ class CustomDecoder(Decoder):
         observers: Sequence[Observer] | None = None,
         **_: Any,
     ) -> Tensor:
-        count, rows = x.shape[1], Packing(len(x), x.shape[1], real if wanted is None else wanted)
+        batch, new_tokens = x.shape[:2]
+        rows = Packing(batch, new_tokens, real if wanted is None else wanted)
         if caches:
             x, ids, real = _with_past(caches[0], x, ids, real)
-        plans, embedded = self.plans((len(x), x.shape[1]), x.device, ids=ids, padding=real), x
-        for plan in plans if caches and caches[0].length else []:  # a RoPE scaling follows the final length
-            plan.whole.length = plan.keys.index.new_full((1,), caches[0].length)  # type: ignore[index, arg-type]
+        plans = self.plans((batch, x.shape[1]), x.device, ids=ids, padding=real)
         if not plans[0].padded_on_right:
             raise InputError(f"{self._body.kind} is not told of padding, so that must lie on the right")
-        for loop in range(self.config.loops):
-            x = x + embedded if loop else x
-            watching = observers[loop * len(plans) :] if observers else None
-            for layer, block in enumerate(self.blocks):
-                attend = partial(self._attend_for_user, plans, watching, x, layer=layer)
-                x = block(x, ids, attend) if isinstance(block, Model) else block(x, attend)
-                if not isinstance(x, Tensor) or x.shape != embedded.shape:
-                    found = tuple(x.shape) if isinstance(x, Tensor) else f"a {type(x).__name__}"
-                    raise InputError(
-                        f"{self._body.kind} must return its input's shape, {tuple(embedded.shape)}, not {found}"
-                    )
-        return self.final_norm(rows.pack(x[:, x.shape[1] - count :]))
+        if caches and caches[0].length:
+            for plan in plans:  # a RoPE scaling follows the final length
+                plan.whole.length = plan.keys.index.new_full((1,), caches[0].length)
+
+        def apply_layer(x: Tensor, loop: int, layer: int) -> Tensor:
+            block = self.blocks[layer]
+            loop_observers = observers[loop * len(plans) :] if observers else None
+            attend = partial(self._attend_for_user, plans, loop_observers, x, layer=layer)
+            out = block(x, ids, attend) if isinstance(block, Model) else block(x, attend)
+            if not isinstance(out, Tensor) or out.shape != x.shape:
+                found = tuple(out.shape) if isinstance(out, Tensor) else f"a {type(out).__name__}"
+                raise InputError(f"{self._body.kind} must return its input's shape, {tuple(x.shape)}, not {found}")
+            return out
+
+        x = run_layers(x, len(self.blocks), self.config.loops, apply_layer)
+        return self.final_norm(rows.pack(x[:, x.shape[1] - new_tokens :]))
 
     def _attend_for_user(
         self,
@@ -121,14 +125,18 @@ class CustomDecoder(Decoder):
         check_tensors(q, k, v, self.chains[layer])
         if (len(q), q.shape[2], k.shape[2]) != (len(x), x.shape[1], x.shape[1]):
             raise InputError(f"attend needs a query and a key for each token of {tuple(x.shape)}, not {tuple(q.shape)}")
-        rows, hidden = Packing(len(x), x.shape[1]), x if hidden is None else hidden
+        if hidden is None:
+            hidden = x
+        rows = Packing(len(x), x.shape[1])
         observer = observers[layer] if observers else None
         return self.attend(layer, plans[layer], rows, q, k, v, hidden.flatten(0, 1), observer=observer)
 
 
 def _with_past(cache: Cache, x: Tensor, ids: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Add new inputs to those that the cache holds, and return all."""
-    new = {"x": x, "ids": ids.expand(len(x), -1, -1), "real": x.new_ones(x.shape[:2]).bool() if real is None else real}
+    """Add the new inputs to the cache's earlier inputs, and return all."""
+    if real is None:
+        real = x.new_ones(x.shape[:2], dtype=torch.bool)
     held = cache.last_inputs
-    held.update({name: torch.cat([held[name], more], 1) if name in held else more for name, more in new.items()})
+    for name, new in {"x": x, "ids": ids.expand(len(x), -1, -1), "real": real}.items():
+        held[name] = torch.cat([held[name], new], 1) if name in held else new
     return held["x"], held["ids"], held["real"]

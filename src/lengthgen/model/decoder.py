@@ -1,6 +1,6 @@
 """The decoder: token table, positions, blocks and output head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,22 @@ from torch import Tensor, nn
 from lengthgen.attention import AttentionPlan, Cache, Observer, Pattern, Shape, attend_layer, plan_attention
 from lengthgen.config.registry import built_in_kind
 from lengthgen.encodings.learned import Learned
-from lengthgen.model.block import TransformerBlock, make_linear, make_norm
+from lengthgen.model.block import Noise, TransformerBlock, draw_noise, make_linear, make_norm
 from lengthgen.model.config import ModelConfig
 from lengthgen.model.head import TiedHead
 from lengthgen.model.layers import AttentionChoices, Positions
-from lengthgen.model.noise import Share
-from lengthgen.model.orthogonal import make_orthogonal
-from lengthgen.model.packing import Packing
+from lengthgen.model.packing import Packing, Share
+
+
+def run_layers(x: Tensor, layers: int, loops: int, apply_layer: Callable[[Tensor, int, int], Tensor]) -> Tensor:
+    """Send the embedded input through all layers, `loops` times, by calling `apply_layer(x, loop, layer)`."""
+    embedded = x
+    for loop in range(loops):
+        if loop:
+            x = x + embedded
+        for layer in range(layers):
+            x = apply_layer(x, loop, layer)
+    return x
 
 
 class Decoder(nn.Module):
@@ -32,35 +41,52 @@ class Decoder(nn.Module):
         nn.init.normal_(self.tokens.weight, std=config.embedding_std)
         self.blocks = nn.ModuleList(self._make_blocks(shape))
         self.final_norm = make_norm(config)
-        self.head = (
-            TiedHead(self.tokens, config.scale_head)
-            if config.tie_head
-            else make_linear(config, config.width, vocabulary)
-        )
+        self.head: TiedHead | nn.Linear
+        if config.tie_head:
+            self.head = TiedHead(self.tokens, config.scale_head)
+        else:
+            self.head = make_linear(config, config.width, vocabulary)
         self.positions = Positions(choices, shape)  # last, so that one seed gives all methods the same other weights
         self.chains = self.positions.chains
         self._takes_notes = [any(part.uses("note") for part in chain.parts()) for chain in self.chains]
-        if config.orthogonal:
-            tables = [part.table for part in self.positions.modules() if isinstance(part, Learned)]
-            make_orthogonal([self.tokens.weight, *tables])
-            for block in (block for block in self.blocks if isinstance(block, TransformerBlock)):
-                for head in block.key.weight.detach().chunk(config.heads):
-                    make_orthogonal([head])
+        if config.orthogonal and not self.tokens.weight.is_meta:
+            self._start_orthogonal()
 
     def _make_blocks(self, shape: Shape) -> list[nn.Module]:
         return [TransformerBlock(self.config) for _ in range(shape.layers)]
 
+    def _start_orthogonal(self) -> None:
+        """Draw the tables and the key matrices again, so that attention confuses no IDs that training keeps apart."""
+        tables = [part.table for part in self.positions.modules() if isinstance(part, Learned)]
+        _make_orthogonal([self.tokens.weight, *tables])
+        for block in self.blocks:
+            if isinstance(block, TransformerBlock):
+                for head in block.key.weight.detach().chunk(self.config.heads):
+                    _make_orthogonal([head])
+
     def bounding_patterns(self) -> list[Pattern] | None:
         """The pattern of each block that a token goes through. None if something else may look further back."""
-        parts = (part for chain in self.chains for part in chain.parts())
-        unbounded = any(part.uses("note") and built_in_kind(part) != "forgetting" for part in parts)
-        return None if unbounded else self.patterns * self.config.loops
+        for chain in self.chains:
+            # A note may carry anything from earlier tokens. Forgetting reads only the gates between key and query.
+            if any(part.uses("note") and built_in_kind(part) != "forgetting" for part in chain.parts()):
+                return None
+        return self.patterns * self.config.loops
 
     def plans(self, size: tuple[int, int], device: torch.device, **positions: Any) -> list[AttentionPlan]:
-        """Make each layer's plan for one batch. Layers with one pattern share theirs."""
+        """Make each layer's plan for one batch. Layers with the same pattern share a plan."""
         distinct = {id(pattern): pattern for pattern in self.patterns}
         made = {key: plan_attention(pattern, size, device, **positions) for key, pattern in distinct.items()}
         return [made[id(pattern)] for pattern in self.patterns]
+
+    def new_caches(self, length: int) -> list[Cache]:
+        return [Cache(length) for _ in range(self.config.passes)]
+
+    def forward(
+        self, tokens: Tensor, ids: Tensor, real: Tensor | None = None, caches: Sequence[Cache] | None = None
+    ) -> Tensor:
+        """Compute logits (batch, n, vocabulary) for tokens (batch, n) with IDs (b, n, levels). Padding gets zeros."""
+        logits = self.head(self.features(self.embed(tokens, ids), ids, real, None, caches))
+        return Packing(tokens.shape[0], tokens.shape[1], real).unpack(logits)
 
     def embed(self, tokens: Tensor, ids: Tensor) -> Tensor:
         x = self.tokens(tokens)
@@ -77,39 +103,43 @@ class Decoder(nn.Module):
         caches: Sequence[Cache] | None = None,
         observers: Sequence[Observer] | None = None,
         *,
-        shares: Sequence[Share | None] = (None, None),
+        shares: tuple[Share, Share] | None = None,
         documents: Tensor | None = None,
     ) -> Tensor:
         """Run the blocks on embedded inputs, and return what the head reads: (tokens, width), in row order.
 
-        It covers the `wanted` tokens, or else the `real` ones, or else all. The last block does no work for any other,
-        unless its convolution reads them. For a part of a batch, `shares` places its real and its wanted tokens in the
-        whole. `documents` numbers those that a row holds, one after another.
+        The result covers the `wanted` tokens, or else the `real` tokens, or else all. For a part of a batch, `shares`
+        places its real and its wanted tokens in the whole batch. `documents` numbers the documents that rows hold.
         """
-        size, last = (x.shape[0], x.shape[1]), caches[0].last if caches else None
+        config = self.config
+        size = (x.shape[0], x.shape[1])
+        last = caches[0].last if caches else None
         plans = self.plans(size, x.device, ids=ids, padding=real, documents=documents, last=last)
         rows = Packing(*size, real, plans[0].keys.index if plans[0].is_packed else None)
-        x = embedded = rows.pack(x)
-        for turn in range(self.config.passes):
-            layer = turn % len(plans)
-            x = x + embedded if turn and not layer else x
-            cache, observer = caches[turn] if caches else None, observers[turn] if observers else None
-            attention = partial(self.attend, layer, plans[layer], rows, cache=cache, observer=observer)
-            narrows = wanted is not None and turn == self.config.passes - 1 and not self.config.convolution
-            x = self.blocks[layer](x, rows, attention, wanted if narrows else None, shares[narrows], cache)
-        if wanted is not None and self.config.convolution:
+
+        def apply_layer(x: Tensor, loop: int, layer: int) -> Tensor:
+            turn = loop * config.layers + layer
+            cache = caches[turn] if caches else None
+            observer = observers[turn] if observers else None
+            attend = partial(self.attend, layer, plans[layer], rows, cache=cache, observer=observer)
+            outputs = wanted if config.narrows_at(turn) else None
+            return self.blocks[layer](x, rows, attend, self._noise(x, outputs, shares), outputs, cache)
+
+        x = rows.pack(x)
+        x = run_layers(x, config.layers, config.loops, apply_layer)
+        if wanted is not None and not config.narrows_at(config.passes - 1):
             x = x[rows.pack(wanted)]
         return self.final_norm(x)
 
-    def forward(
-        self, tokens: Tensor, ids: Tensor, real: Tensor | None = None, caches: Sequence[Cache] | None = None
-    ) -> Tensor:
-        """Compute logits (batch, n, vocabulary) for tokens (batch, n) with IDs (b, n, levels). Padding gets zeros."""
-        logits = self.head(self.features(self.embed(tokens, ids), ids, real, None, caches))
-        return Packing(tokens.shape[0], tokens.shape[1], real).unpack(logits)
-
-    def new_caches(self, length: int) -> list[Cache]:
-        return [Cache(length) for _ in range(self.config.passes)]
+    def _noise(self, x: Tensor, wanted: Tensor | None, shares: tuple[Share, Share] | None) -> Noise:
+        """Draw one block's noise, for the `wanted` tokens or else for all of `x`."""
+        if not (self.training and self.config.is_noisy):
+            return Noise()
+        if wanted is None:
+            share = shares[0] if shares else Share(len(x))
+        else:
+            share = shares[1] if shares else Share(int(wanted.sum()))
+        return draw_noise(self.config, share, x.device)
 
     def attend(self, layer: int, plan: AttentionPlan, rows: Packing, *inputs: Tensor, **options: Any) -> Tensor:
         """Run one layer's attention on a block's queries, keys, values and normalized input."""
@@ -126,3 +156,16 @@ class Decoder(nn.Module):
             zero_padding=False,
             **options,
         )
+
+
+@torch.no_grad()
+def _make_orthogonal(matrices: Sequence[Tensor]) -> None:
+    """Draw matrices of one width again, with all their rows orthogonal. Each keeps its root mean square.
+
+    If there are more rows than channels, the columns are orthogonal instead.
+    """
+    width = matrices[0].shape[-1]
+    counts = [matrix.numel() // width for matrix in matrices]
+    drawn = nn.init.orthogonal_(torch.empty(sum(counts), width), max(sum(counts), width) ** 0.5)
+    for matrix, rows in zip(matrices, drawn.split(counts), strict=True):
+        matrix.copy_(rows.view_as(matrix) * matrix.square().mean().sqrt())

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from typing import Any
 
 from torch import nn
@@ -14,18 +15,25 @@ from lengthgen.errors import under
 
 @dataclass(frozen=True)
 class LayerChoices:
-    """One entry of `per_layer`. Where it has None, its layers take the method's own choice."""
+    """One entry of `per_layer`. A field that is None leaves the method's own choice in place."""
 
     encodings: list[Choice[Encoding]] | None = None
     pattern: Choice[Pattern] | None = None
     weighting: Choice[Weighting] | None = None
 
     def choices(self) -> list[Choice[Any]]:
-        return [*(self.encodings or []), *(choice for choice in (self.pattern, self.weighting) if choice)]
+        given = [*(self.encodings or []), self.pattern, self.weighting]
+        return [choice for choice in given if choice is not None]
 
     def dump(self) -> dict[str, Any]:
-        table: dict[str, Any] = {"encoding": [choice.dump() for choice in self.encodings]} if self.encodings else {}
-        return table | {key: choice.dump() for key in ("pattern", "weighting") if (choice := getattr(self, key))}
+        table: dict[str, Any] = {}
+        if self.encodings:
+            table["encoding"] = [choice.dump() for choice in self.encodings]
+        if self.pattern:
+            table["pattern"] = self.pattern.dump()
+        if self.weighting:
+            table["weighting"] = self.weighting.dump()
+        return table
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class AttentionChoices:
     pattern: Choice[Pattern]
     weighting: Choice[Weighting]
     per_layer: Sequence[LayerChoices] = field(default_factory=list)
-    """They are repeated over the layers."""
+    """The entries are repeated over the layers."""
 
     def choices(self) -> list[Choice[Any]]:
         own = [choice for entry in self.per_layer for choice in entry.choices()]
@@ -46,7 +54,7 @@ class AttentionChoices:
         return self.per_layer or [LayerChoices()]
 
     def patterns(self, layers: int) -> list[Pattern]:
-        """Build each layer's pattern. Equal ones are one object, so that their layers share a plan."""
+        """Build each layer's pattern. Equal patterns are one object, so that their layers share a plan."""
         chosen = [entry.pattern or self.pattern for entry in self.entries()]
         built = [choice.build() for choice in chosen]
         return [built[chosen.index(chosen[layer % len(chosen)])] for layer in range(layers)]
@@ -61,35 +69,40 @@ class Positions(nn.ModuleDict):
 
     def __init__(self, choices: AttentionChoices, shape: Shape) -> None:
         super().__init__()
-        entries = choices.entries()
-        parts: list[list[Encoding]] = [[] for _ in range(shape.layers)]
+        self._shape = shape
+        self._parts: list[list[Encoding]] = [[] for _ in range(shape.layers)]
         self.on_input: list[Encoding] = []
+        entries = choices.entries()
+        all_layers = range(shape.layers)
 
-        def add(choice: Choice[Any], places: list[int], prefix: str = "") -> list[Encoding]:
-            """Build a choice for the layers of the entries in these places."""
-            layers = [layer for layer in range(shape.layers) if layer % len(entries) in places]
-            numbers = layers if choice.cls.per_layer and layers else [0]
-            copies = [choice.build(replace(shape, layer=number)) for number in numbers]
-            # A layer's own weights are named by its number, so that a run with other entries can start from them.
-            name = "by_" + prefix * (not choice.cls.per_layer) + re.sub(r"\W", "_", choice.kind)
-            held = dict(self[name].named_children()) if name in self else {}
-            self[name] = nn.ModuleDict(held | dict(zip(map(str, numbers), copies, strict=True)))
-            for count, layer in enumerate(layers):
-                parts[layer].append(copies[count % len(copies)])
-            return copies
+        # The order of these three steps fixes a seed's first weights, and puts each weighting last in its chain.
+        layers = [layer for layer in all_layers if entries[layer % len(entries)].encodings is None]
+        with under("encoding"):
+            for choice in choices.encodings:
+                if layers or acts_on_input(choice):
+                    self.on_input.append(self._add(choice, layers))
 
-        plain = [place for place, entry in enumerate(entries) if entry.encodings is None]
-        for choice in (choice for choice in choices.encodings if plain or acts_on_input(choice)):
-            with under("encoding"):
-                self.on_input.append(add(choice, plain)[0])
         for place, entry in enumerate(entries):
             with under(f"per_layer.{place}"):
                 for choice in entry.choices():
                     if issubclass(choice.cls, Encoding) and choice.kind != "softmax":
-                        add(choice, [place], f"entry_{place}_")
-        plain = [place for place, entry in enumerate(entries) if entry.weighting is None]
-        if plain and choices.weighting.kind != "softmax":
+                        self._add(choice, all_layers[place :: len(entries)], f"entry_{place}_")
+
+        layers = [layer for layer in all_layers if entries[layer % len(entries)].weighting is None]
+        if layers and choices.weighting.kind != "softmax":
             with under("weighting"):
-                add(choices.weighting, plain)
-        self.chains = [EncodingChain(own, shape) for own in parts]
-        """Each layer's encodings, and last its weighting."""
+                self._add(choices.weighting, layers)
+        self.chains = [EncodingChain(parts, shape) for parts in self._parts]
+
+    def _add(self, choice: Choice[Any], layers: Sequence[int], prefix: str = "") -> Encoding:
+        """Build a choice, once or for each layer, and add it to the layers' chains. Return the first copy."""
+        if choice.cls.per_layer:
+            prefix = ""  # named by their layer alone, so that a run with other entries can start from these weights
+        name = "by_" + prefix + re.sub(r"\W", "_", choice.kind)
+        numbers = layers if choice.cls.per_layer and layers else [0]
+        copies = {str(number): choice.build(replace(self._shape, layer=number)) for number in numbers}
+        earlier = dict(self[name].named_children()) if name in self else {}
+        self[name] = nn.ModuleDict(earlier | copies)
+        for layer, encoding in zip(layers, cycle(copies.values())):
+            self._parts[layer].append(encoding)
+        return copies[str(numbers[0])]

@@ -15,20 +15,20 @@ class SelectConfig(Spec):
     length: Length
     """The length of the validation examples."""
     by: Literal["loss", "score"] = "loss"
-    """The lowest loss, as in the coupling paper's code; or the best score, and then the lowest loss."""
+    """Keep the weights with the lowest loss, as in the coupling paper's code, or the best score and then loss."""
     every: Count | None = None
-    """Steps between comparisons. By default a fiftieth of all."""
+    """Steps between comparisons. By default a fiftieth of all steps."""
     examples: Length = 100
-    """Examples for each."""
+    """Examples per comparison."""
 
 
 class CurriculumConfig(Spec):
     """The options of `train.curriculum`."""
 
     start: Length
-    """The longest example of the first step."""
+    """The length of the longest example at the first step."""
     until: Annotated[float, Field(gt=0, lt=1)] = 0.5
-    """The share of the steps over which that rises, evenly, to the training length."""
+    """The share of the steps over which the longest length rises evenly to the training length."""
 
     def longest_at(self, step: int, steps: int, train_length: int) -> int:
         """The longest example of the step that follows `step` finished ones. Each length gets as many steps."""
@@ -39,8 +39,10 @@ def _table_or_key(config: type[Spec], key: str) -> BeforeValidator:
     """Accept a table of options, the value of its main key alone, or false for none."""
 
     def read(value: Any) -> Any:
-        if value is None or value is False or isinstance(value, config):
-            return value or None
+        if value is None or value is False:
+            return None
+        if isinstance(value, config):
+            return value
         return config.read(value if isinstance(value, dict) else {key: value})
 
     return BeforeValidator(read)
@@ -52,36 +54,33 @@ class TrainConfig(Spec):
     steps: Count = 2000
     """Optimizer steps."""
     batch_size: Length = 64
-    """Examples a step."""
+    """Examples per step."""
     accumulate: Count = 1
     """Parts in which a batch is computed, to save memory. The gradient is the whole batch's, also under dropout."""
     examples: Count | None = None
-    """Repeat the same batches, in a new order each time, after this many examples. By default all are fresh."""
+    """Train on a fixed pool of this many examples, in a new order each epoch. By default every batch is fresh."""
     hard_share: Fraction = 0.0
     """The share of examples that are drawn as the hard tests are, at the training lengths."""
     curriculum: Annotated[CurriculumConfig | None, _table_or_key(CurriculumConfig, "start")] = None
-    """Start on examples up to this length, and let it rise over the first half of the steps. Or a table."""
+    """Start with examples up to this length, and raise it over the first half of the steps. Or a table of options."""
     learning_rate: Positive = 1e-3
     """AdamW's peak learning rate."""
-    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [
-        0.9,
-        0.999,
-    ]
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """AdamW's averaging rates."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    """On the Transformer's matrices; never on norms, biases, the token table or an encoding's weights."""
+    """Weight decay on the Transformer's matrices; never on norms, biases, the token table or an encoding's weights."""
     clip: Annotated[float, Field(ge=0)] = 1.0
-    """The largest gradient norm; 0 sets none."""
+    """The largest gradient norm. 0 turns clipping off."""
     warmup: Natural | None = None
-    """Steps over which the learning rate rises. By default 1% of all."""
+    """Steps over which the learning rate rises. By default 1% of all steps."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the learning rate falls after that."""
+    """How the learning rate falls after the warmup."""
     final_rate: Fraction = 0.1
     """The last learning rate, as a share of the peak."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """bf16 means autocast. "auto" takes it on CUDA alone. Evaluation is always in fp32."""
+    """bf16 means autocast. "auto" is bf16 on CUDA and fp32 elsewhere. Evaluation is always in fp32."""
     select: Annotated[SelectConfig | None, _table_or_key(SelectConfig, "length")] = None
-    """Keep the weights that are best on validation examples of this length, and not the last. Or a table."""
+    """Keep the weights that are best on validation examples of this length, not the last. Or a table of options."""
     start_from: Annotated[str, Field(min_length=1)] | None = None
     """A run whose weights training starts from. {seed} in its path is each run's init seed. Or "method:NAME"."""
     compile: bool = False
@@ -91,13 +90,13 @@ class TrainConfig(Spec):
     checkpoint_every: Count = 500
     """Steps between saves."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """CPU threads a run. By default the cores divided among the study's runs; one for a small model."""
+    """CPU threads per run. By default the cores divided among the study's runs, or one thread for a small model."""
     track_lengths: Lengths | None = None
-    """Lengths to score during training, for curves only. Nothing is ever selected or sized on them."""
+    """Lengths to score during training, for curves only. Nothing is ever selected or sized by these scores."""
     track_every: Count | None = None
-    """Steps between those scores. By default a twentieth of all."""
+    """Steps between the scores at track_lengths. By default a twentieth of all steps."""
     track_examples: Length = 100
-    """Examples for each of them."""
+    """Examples per tracked length."""
     tensorboard: bool = False
     """Also write the training log as TensorBoard events, in each run's folder."""
 

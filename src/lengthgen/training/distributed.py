@@ -1,6 +1,7 @@
 """The processes that train one model together, each on its share of every batch."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, Self
 
@@ -17,13 +18,15 @@ _PATIENCE = timedelta(days=7)
 
 
 class DistributedGroup:
-    """The processes that train one model together. Rank 0 is the main one, and alone writes files.
+    """The processes that train one model together. Only rank 0, the main process, writes files.
 
-    By default it is a group of one, which never communicates.
+    The default group has one process, and never communicates.
     """
 
     def __init__(self, rank: int = 0, world_size: int = 1) -> None:
-        self.rank, self.world_size, self.is_main = rank, world_size, rank == 0
+        self.rank = rank
+        self.world_size = world_size
+        self.is_main = rank == 0
 
     @staticmethod
     def is_launched() -> bool:
@@ -37,18 +40,22 @@ class DistributedGroup:
 
     @staticmethod
     def device(wanted: str) -> str:
-        devices, place = find_devices(wanted), int(os.environ.get("LOCAL_RANK", "0"))
+        """This process's GPU among the wanted devices, or else the CPU."""
+        devices = find_devices(wanted)
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         if not devices[0].startswith("cuda"):
             return "cpu"
-        if place >= len(devices):
+        if local_rank >= len(devices):
             raise InputError(f"there are more processes on this machine than its {len(devices)} usable GPUs")
-        return devices[place]
+        return devices[local_rank]
 
     @classmethod
     def join(cls, device: str) -> Self:
+        backend = "gloo"
         if device.startswith("cuda"):
             torch.cuda.set_device(device)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo", timeout=_PATIENCE)
+            backend = "cpu:gloo,cuda:nccl"
+        dist.init_process_group(backend, timeout=_PATIENCE)
         return cls(dist.get_rank(), dist.get_world_size())
 
     def leave(self) -> None:
@@ -60,6 +67,10 @@ class DistributedGroup:
             return model
         # A user's encoding may have weights that some batches never reach.
         return DistributedDataParallel(model, find_unused_parameters=True, broadcast_buffers=False)
+
+    def syncing(self, model: nn.Module, enabled: bool) -> AbstractContextManager[None]:
+        """Let a wrapped model average its gradients inside the block only if `enabled`."""
+        return model.no_sync() if isinstance(model, DistributedDataParallel) and not enabled else nullcontext()
 
     def broadcast(self, value: Any = None) -> Any:
         """Return rank 0's value on every rank."""

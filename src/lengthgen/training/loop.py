@@ -1,25 +1,25 @@
 """What happens between one run's training steps: logs, checkpoints and stops."""
 
 import math
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from lengthgen.errors import InputError, OutOfRangeError
-from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator, evaluator_for
+from lengthgen.evaluation import DecoderPredictor
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_records import LogEntry
-from lengthgen.tasks import DataSource
 from lengthgen.training.checkpoints import TrainingHistory, restore_checkpoint, save_checkpoint, write_tensors
-from lengthgen.training.config import TrainConfig
-from lengthgen.training.selection import Selection
+from lengthgen.training.selection import Selection, tracking_evaluator
 from lengthgen.training.step import Trainer
-from lengthgen.training.tensorboard import TensorBoardLog
 
 _LOG_ENTRIES = 200
+_TRACKED_ENTRIES = 20
 _STATUS_SECONDS = 0.5
 
 
@@ -31,14 +31,22 @@ class RunDiverged(Exception):
     """Raised when the loss or the weights are no longer finite."""
 
 
-def tracking_evaluator(task: DataSource, config: TrainConfig) -> Evaluator | None:
-    """The evaluator for `train.track_lengths`, if there are any."""
-    if config.track_lengths is None:
-        return None
-    try:
-        return evaluator_for(task)(task, EvalConfig(lengths=config.track_lengths, examples=config.track_examples))
-    except InputError as error:
-        raise InputError(error.reason, "track_lengths") from None
+class TensorBoardLog:
+    """Writes a run's log as TensorBoard events. Every start writes them anew, so a resumed run shows no step twice."""
+
+    def __init__(self, folder: Path, log: list[LogEntry]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        shutil.rmtree(folder, ignore_errors=True)
+        self.writer = SummaryWriter(str(folder), flush_secs=10)
+        for entry in log:
+            self.add(entry)
+
+    def add(self, entry: LogEntry) -> None:
+        self.writer.add_scalar("train/loss", entry.loss, entry.step)
+        self.writer.add_scalar("train/learning_rate", entry.learning_rate, entry.step)
+        for length, score in entry.scores.items():
+            self.writer.add_scalar(f"length/{length}", score, entry.step)
 
 
 class TrainingLoop:
@@ -55,7 +63,10 @@ class TrainingLoop:
         notice: Callable[[str], None],
         show: Callable[[TrainingHistory], None],
     ) -> None:
-        self.trainer, self.folder, self.config, self.group = trainer, folder, trainer.config, trainer.group
+        self.trainer = trainer
+        self.folder = folder
+        self.config = trainer.config
+        self.group = trainer.group
         self.history, best = restore_checkpoint(folder, trainer, fingerprint, notice)
         self.selection = Selection(trainer.task, self.config, best)
         if self.history.step != self.group.broadcast(self.history.step):
@@ -63,7 +74,8 @@ class TrainingLoop:
         self.tracking = tracking_evaluator(trainer.task, self.config)
         self.board: TensorBoardLog | None = None
         self.notice = notice
-        self._show, self._shown = show, time.monotonic()
+        self._show = show
+        self._shown_at = time.monotonic()
         self._unread: list[Tensor] = []
         """The losses of the last steps, still on the device."""
 
@@ -80,23 +92,22 @@ class TrainingLoop:
 
     def record(self, loss: Tensor, stopping: bool) -> None:
         """Count one step, and log and save where that is due. Only then is anything read from the device."""
-        history, config = self.history, self.config
         self._unread.append(loss)
-        history.step += 1
-        saving = not self.is_trained and (stopping or history.step % config.checkpoint_every == 0)
-        logging = self.is_trained or self._tracks() or self.selection.is_due(history.step)
-        if (logging := logging or history.step % max(config.steps // _LOG_ENTRIES, 1) == 0) or saving:
+        self.history.step += 1
+        logging = self._log_is_due()
+        saving = not self.is_trained and (stopping or self.history.step % self.config.checkpoint_every == 0)
+        if logging or saving:
             self._read_losses()
         if logging:
             self._log()
-        if time.monotonic() - self._shown > _STATUS_SECONDS:
-            self._shown = time.monotonic()
-            self._show(history)
+        if time.monotonic() - self._shown_at > _STATUS_SECONDS:
+            self._shown_at = time.monotonic()
+            self._show(self.history)
         if saving:
             self._require_finite()
             if self.group.is_main:
-                save_checkpoint(self.folder, self.trainer, history, self.selection.best)
-                self.folder.write_log(history.log)
+                save_checkpoint(self.folder, self.trainer, self.history, self.selection.best)
+                self.folder.write_log(self.history.log)
             if stopping:
                 raise RunStopped
 
@@ -115,10 +126,12 @@ class TrainingLoop:
             self._show(self.history)
         if self.board is not None:
             with suppress(OSError):
-                self.board.close()
+                self.board.writer.close()
 
     def _read_losses(self) -> None:
-        history, losses = self.history, self.group.all_reduce_sum(*torch.stack(self._unread).tolist())
+        """Move the unread losses into the history, or end the run at the first loss that is not finite."""
+        history = self.history
+        losses = self.group.all_reduce_sum(*torch.stack(self._unread).tolist())
         self._unread.clear()
         for step, loss in enumerate(losses, history.step - len(losses) + 1):
             if not math.isfinite(loss):
@@ -132,20 +145,27 @@ class TrainingLoop:
         if not all(weight.isfinite().all() for weight in self.trainer.decoder.parameters()):
             raise RunDiverged(f"the weights were no longer finite at step {self.history.step}")
 
-    def _tracks(self) -> bool:
-        every = self.config.track_every or max(self.config.steps // 20, 1)
-        return self.tracking is not None and (self.is_trained or self.history.step % every == 0)
+    def _is_due(self, every: int) -> bool:
+        return self.is_trained or self.history.step % every == 0
+
+    def _tracking_is_due(self) -> bool:
+        every = self.config.track_every or max(self.config.steps // _TRACKED_ENTRIES, 1)
+        return self.tracking is not None and self._is_due(every)
+
+    def _log_is_due(self) -> bool:
+        every = max(self.config.steps // _LOG_ENTRIES, 1)
+        return self._is_due(every) or self._tracking_is_due() or self.selection.is_due(self.history.step)
 
     def _log(self) -> None:
         history = self.history
         entry = LogEntry(history.step, sum(history.recent) / len(history.recent), self.config.rate_at(history.step - 1))
         model = DecoderPredictor(self.trainer.decoder.eval(), self.trainer.scheme)
         with self.trainer.task_lock:
-            if self.selection.is_due(history.step) and self.group.is_main:
+            if self.group.is_main and self.selection.is_due(history.step):
                 self.selection.compare(model, entry, history.log)
-            if self._tracks() and self.tracking is not None and self.group.is_main:
+            if self.group.is_main and self.tracking is not None and self._tracking_is_due():
                 for length in self.tracking.lengths:
-                    with suppress(OutOfRangeError):
+                    with suppress(OutOfRangeError):  # a length that the model cannot read gets no score
                         entry.scores[str(length)] = self.tracking.quick_score(model, length)
         history.log.append(entry)
         history.recent.clear()

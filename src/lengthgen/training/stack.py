@@ -1,11 +1,9 @@
 """Takes the training steps of one run, or of several seeds as one stack."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from threading import Event
-from typing import Protocol
 
 from torch import Tensor
 
@@ -14,21 +12,11 @@ from lengthgen.training.loop import TrainingLoop
 from lengthgen.training.static_step import StackFailed, StaticStep
 from lengthgen.training.step import Trainer
 
-Ending = tuple[TrainingLoop, Exception | None]
+_Failures = dict[TrainingLoop, Exception]
 
 
-class Step(Protocol):
-    """Takes one optimizer step for each of some trainers."""
-
-    def __call__(self, steps: Sequence[int]) -> list[Tensor]:
-        """Take the step that follows each trainer's number of finished ones, and return each one's loss."""
-
-    def close(self) -> None:
-        """Let go of what was made ahead."""
-
-
-class _PackedStep:
-    """A trainer's own step."""
+class PackedStep:
+    """Gives `Trainer.step` the interface of `StaticStep`."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -40,60 +28,67 @@ class _PackedStep:
         pass
 
 
-def step_for(trainers: Sequence[Trainer]) -> Step:
-    """Choose how to step. Shapes are static wherever that is needed, and on a GPU, which must not be waited for."""
+def step_for(trainers: Sequence[Trainer]) -> PackedStep | StaticStep:
+    """Choose how to step. Shapes are static for a stack, for the compiler, and on a GPU."""
     first = trainers[0]
-    packs = first.device.type in ("cpu", "mps") or isinstance(first.decoder, CustomDecoder)
+    packs = first.prefers_packing or isinstance(first.decoder, CustomDecoder)
     if len(trainers) == 1 and not first.config.compile and packs:
-        return _PackedStep(first)
+        return PackedStep(first)
     return StaticStep(trainers)
 
 
-def train_together(loops: Sequence[TrainingLoop], stop: Event) -> Iterator[Ending]:
-    """Train the runs as one stack, and yield each as it ends, with the error that ended it early.
+def train_together(loops: Sequence[TrainingLoop], stop: Event) -> Iterator[tuple[TrainingLoop, Exception | None]]:
+    """Train the runs as one stack, and yield each run as it ends, with the error that ended it early.
 
-    They may stand at different steps. When one ends, for any reason, the others go on without it. If the
-    step that they share fails, each goes on alone, so that only a run that is itself at fault fails.
+    The runs may stand at different steps. When a run ends, for any reason, the others go on without it. If their
+    shared step fails, each goes on alone, so that only a run that is itself at fault fails.
     """
-    going, most = list(loops), len(loops)
-
-    def end(failures: dict[TrainingLoop, Exception]) -> Iterator[Ending]:
-        for loop in [loop for loop in going if loop in failures or loop.is_trained]:
-            going.remove(loop)
-            error = failures.get(loop) or _attempt(loop.finish)
+    running = list(loops)
+    stack_size = len(loops)
+    failures: _Failures = {}
+    for loop in running:
+        with _recording_failure(loop, failures):
+            loop.begin()
+    while True:
+        ended = [loop for loop in running if loop in failures or loop.is_trained]
+        for loop in ended:
+            running.remove(loop)
+            if loop not in failures:
+                with _recording_failure(loop, failures):
+                    loop.finish()
             loop.close()
-            yield loop, error
-
-    yield from end({loop: error for loop in going if (error := _attempt(loop.begin))})
-    while stack := going[:most]:
+            yield loop, failures.pop(loop, None)
+        if not running:
+            return
+        stack = running[:stack_size]
         try:
             failures = _step_until_one_ends(stack, stop)
         except StackFailed as error:
             stack[0].notice(f"its stack has failed, so these {len(stack)} runs go on one at a time: {error}")
-            failures, most = {}, 1
+            stack_size = 1
         except Exception as error:
             failures = dict.fromkeys(stack, error)
-        yield from end(failures)
 
 
-def _step_until_one_ends(loops: list[TrainingLoop], stop: Event) -> dict[TrainingLoop, Exception]:
-    failures: dict[TrainingLoop, Exception] = {}
-    clock = time.monotonic()
+def _step_until_one_ends(loops: list[TrainingLoop], stop: Event) -> _Failures:
+    failures: _Failures = {}
+    started = time.monotonic()
     with closing(step_for([loop.trainer for loop in loops])) as step:
-        while not (failures or any(loop.is_trained for loop in loops)):
+        while not failures and not any(loop.is_trained for loop in loops):
             losses = step([loop.history.step for loop in loops])
-            stopping = bool(loops[0].group.all_reduce_sum(stop.is_set())[0])
-            before, clock = clock, time.monotonic()
+            (ranks_stopping,) = loops[0].group.all_reduce_sum(stop.is_set())  # all ranks must stop at the same step
+            now = time.monotonic()
             for loop, loss in zip(loops, losses, strict=True):
-                loop.history.seconds += (clock - before) / len(loops)
-                if error := _attempt(partial(loop.record, loss, stopping)):
-                    failures[loop] = error
+                loop.history.seconds += (now - started) / len(loops)
+                with _recording_failure(loop, failures):
+                    loop.record(loss, ranks_stopping > 0)
+            started = now
     return failures
 
 
-def _attempt(action: Callable[[], None]) -> Exception | None:
+@contextmanager
+def _recording_failure(loop: TrainingLoop, failures: _Failures) -> Iterator[None]:
     try:
-        action()
+        yield
     except Exception as error:
-        return error
-    return None
+        failures[loop] = error

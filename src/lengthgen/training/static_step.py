@@ -1,29 +1,36 @@
 """The training step with static shapes, for a GPU, for `train.compile` and for `train.stack`.
 
-It never reads a value back from the device. All that depends on a batch's values is worked out on the host, and the
-next batch is made while this one is in use.
+The step never reads a value back from the device. All that depends on a batch's values is worked out on the host, and
+another thread makes the next batch while the current batch is in use.
 """
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lengthgen.attention import AttentionPlan
 from lengthgen.attention.reading import without_waiting
 from lengthgen.devices import seeded, send
 from lengthgen.errors import InputError, describe, shorten
-from lengthgen.model.noise import Noise, draw_noise
+from lengthgen.model.block import Noise, draw_noise
+from lengthgen.model.packing import share_of_rows
 from lengthgen.model.stack import IGNORED, DecoderStack
 from lengthgen.tasks import Batch
-from lengthgen.training.static_batch import StaticBatch, join_rows, make_batches
-from lengthgen.training.step import Trainer
+from lengthgen.training.step import Trainer, count_targets, real_tokens
 
 _MOST_GRAPHS = 256
 """A process may train many methods and stacks in turn, and by default the compiler gives up after 8."""
+_GROWTH = 64
+"""A batch that is wider than its task foresaw is padded to a multiple of this, so that few shapes occur."""
+
+_Batches = tuple[list[Batch], Tensor]
+"""This process's rows of each run's batch, and the number of targets in each whole batch."""
 
 
 class StackFailed(Exception):
@@ -34,24 +41,28 @@ class StaticStep:
     """Takes one step for each of some trainers that differ only in their seeds, in one pass for all."""
 
     def __init__(self, trainers: Sequence[Trainer]) -> None:
-        self.trainers, first = list(trainers), trainers[0]
-        self.config, self.device = first.config, first.device
+        self.trainers = list(trainers)
+        self.first = first = trainers[0]
+        self.device = first.device
         self.stack = DecoderStack([trainer.decoder for trainer in trainers])
-        if self.config.compile:
+        if first.config.compile:
             self.stack.compile(dynamic=False, fullgraph=self.stack.is_traceable)
         self.model = first.group.wrap(self.stack)
-        self._shape = first.task.footprint(None).tokens, first.task.pads() or self.config.curriculum is not None
-        self._maker = ThreadPoolExecutor(1)
-        self._ahead: tuple[list[int], Future[list[StaticBatch]]] | None = None
+        self._width = first.task.footprint(None).tokens
+        self._may_pad = first.task.pads() or first.config.curriculum is not None
+        self._batch_thread = ThreadPoolExecutor(1)
+        self._ahead: dict[tuple[int, ...], Future[_Batches]] = {}
 
     def __call__(self, steps: Sequence[int]) -> list[Tensor]:
+        """Take the step that follows each trainer's number of finished steps, and return each trainer's loss."""
         self.stack.train()
         for trainer in self.trainers:
             trainer.optimizer.zero_grad()
         seeds = [trainer.noise_seed(step) for trainer, step in zip(self.trainers, steps, strict=True)]
         try:
-            with seeded(seeds[0], self.device), without_waiting():  # for a user's encoding that draws numbers itself
-                losses = self._backward(self._batches(list(steps)), seeds)
+            with seeded(seeds[0], self.device), without_waiting():  # seeded for a user's encoding that draws numbers
+                batches, targets = self._take_batches(tuple(steps))
+                losses = self._backward(batches, send(targets, self.device), seeds)
         except Exception as error:
             if len(self.trainers) == 1:
                 raise
@@ -61,40 +72,50 @@ class StaticStep:
         return list(losses.unbind())
 
     def close(self) -> None:
-        self._maker.shutdown(cancel_futures=True)
+        self._batch_thread.shutdown(cancel_futures=True)
 
-    def _batches(self, steps: list[int]) -> list[StaticBatch]:
-        """Return these steps' batches, and begin on the next ones."""
-        ready = self._ahead[1] if self._ahead is not None and self._ahead[0] == steps else self._order(steps)
-        following = [step + 1 for step in steps]
-        self._ahead = following, self._order(following)
-        return ready.result()
+    def _take_batches(self, steps: tuple[int, ...]) -> _Batches:
+        """Return these steps' batches, and start making the next batches."""
+        current = self._ahead.get(steps) or self._batch_thread.submit(self._make_batches, steps)
+        following = tuple(step + 1 for step in steps)
+        self._ahead = {following: self._batch_thread.submit(self._make_batches, following)}
+        return current.result()
 
-    def _order(self, steps: list[int]) -> Future[list[StaticBatch]]:
-        return self._maker.submit(make_batches, self.trainers, steps, *self._shape)
+    def _make_batches(self, steps: tuple[int, ...]) -> _Batches:
+        """Make each trainer's batch for its step, all of one shape."""
+        batches = []
+        targets = []
+        for trainer, step in zip(self.trainers, steps, strict=True):
+            with trainer.task_lock:
+                whole = trainer.batch_at(step)
+            batches.append(trainer.own_rows(whole))
+            targets.append(float(count_targets(whole)))
+        widest = max(batch.tokens.shape[1] for batch in batches)
+        if widest > self._width:
+            batches = [_padded(batch, math.ceil(widest / _GROWTH) * _GROWTH, True) for batch in batches]
+        else:
+            batches = [_padded(batch, self._width, self._may_pad) for batch in batches]
+        return batches, torch.tensor(targets)
 
-    def _backward(self, batches: list[StaticBatch], seeds: list[int]) -> Tensor:
+    def _backward(self, batches: list[Batch], targets: Tensor, seeds: list[int]) -> Tensor:
         """Add each run's gradient of its mean loss, and return this process's share of those losses."""
-        first, count = self.trainers[0], len(batches[0].rows)
-        targets = send(torch.tensor([float(batch.targets) for batch in batches]), self.device)
-        total, parts = torch.zeros_like(targets), min(self.config.accumulate, count)
-        for start, stop in pairwise(count * part // parts for part in range(parts + 1)):
-            rows = slice(start, stop)
-            joined = join_rows(batches, rows)
-            inputs = [
-                send(x, self.device)
-                for x in (joined.tokens, joined.ids, joined.following.where(joined.scored, IGNORED))
-            ]
-            plans, noise = self._plans(joined), self._noise(batches, rows, seeds)
-            with nullcontext() if stop == count else getattr(self.model, "no_sync", nullcontext)():
-                with torch.autocast(self.device.type, torch.bfloat16) if first.autocast else nullcontext():
-                    losses = self._forward(*inputs, plans, noise) / targets
-                (losses.sum() * first.group.world_size).backward()  # DDP averages the gradients, and the sum is wanted
-            total += losses.detach()
-        return total
+        plans: list[list[AttentionPlan]] = []
+
+        def losses_of(rows: slice) -> Tensor:
+            nonlocal plans  # a compiled backward pass needs them, and its graph does not keep them alive
+            joined = _join_rows(batches, rows)
+            plans = self._plans(joined)
+            following = joined.following.where(joined.scored, IGNORED)
+            inputs = [send(x, self.device) for x in (joined.tokens, joined.ids, following)]
+            return self._forward(*inputs, plans, self._noise(batches, rows, seeds)) / targets
+
+        count = len(batches[0])
+        parts = min(self.first.config.accumulate, count)
+        edges = [count * part // parts for part in range(parts + 1)]
+        return self.first.accumulate(self.model, [slice(*ends) for ends in pairwise(edges)], losses_of)
 
     def _forward(self, *inputs: object) -> Tensor:
-        if not self.config.compile:
+        if not self.first.config.compile:
             return self.model(*inputs)
         try:
             with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
@@ -103,34 +124,61 @@ class StaticStep:
             raise InputError(f"torch.compile has failed: {shorten(describe(error), 400)}", "train.compile") from error
 
     def _plans(self, joined: Batch) -> list[list[AttentionPlan]]:
-        """For each layer, one plan for all runs if they share their attention, and otherwise one for each."""
+        """Make the plans of all layers for each run, or just once if the runs share their attention."""
         count = 1 if self.stack.shares_attention else len(self.trainers)
-        own = [joined.map(lambda x, n=n: x if len(x) == 1 else x.chunk(count)[n]) for n in range(count)]  # type: ignore[misc]
-        by_run = [
-            self.trainers[0].decoder.plans(
-                (len(batch), batch.tokens.shape[1]),
-                self.device,
-                ids=batch.ids,
-                padding=batch.real,
-                documents=batch.documents,
-                static=True,
-            )
-            for batch in own
-        ]
-        return list(map(list, zip(*by_run, strict=True)))
+        size = (len(joined) // count, joined.tokens.shape[1])
+        plans = []
+        for run in range(count):
+            ids, real, documents = (_chunk(x, run, count) for x in (joined.ids, joined.real, joined.documents))
+            positions = {"ids": ids, "padding": real, "documents": documents}
+            plans.append(self.first.decoder.plans(size, self.device, **positions, static=True))
+        return plans
 
-    def _noise(self, batches: list[StaticBatch], rows: slice, seeds: list[int]) -> list[Noise]:
-        """Draw each pass's noise for some rows of all runs. Each run gets the numbers that it would alone."""
-        config = self.trainers[0].decoder.config
+    def _noise(self, batches: list[Batch], rows: slice, seeds: list[int]) -> list[Noise]:
+        """Draw each pass's noise for some rows of all runs. Each run gets the numbers that it would get alone."""
+        config = self.first.decoder.config
         if not config.is_noisy:
             return [Noise()] * config.passes
-        drawn = []
+        by_run = []
         for batch, seed in zip(batches, seeds, strict=True):
-            usual, last = (batch.share(rows, only, self.device.type in ("cpu", "mps")) for only in (False, True))
-            shares = [usual] * (config.passes - 1) + [usual if config.convolution else last]
+            if self.first.prefers_packing:  # alone, it would draw only for the tokens that `Trainer.step` computes
+                usual = share_of_rows(real_tokens(batch), rows, with_padding=True)
+                narrowed = share_of_rows(batch.scored, rows, with_padding=True)
+            else:
+                usual = narrowed = share_of_rows(torch.ones_like(batch.scored), rows, with_padding=True)
+            shares = [narrowed if config.narrows_at(turn) else usual for turn in range(config.passes)]
             with seeded(seed, self.device):
-                drawn.append([draw_noise(config, 0, share, self.device) for share in shares])
-        return [
-            Noise(*(None if site[0] is None else torch.cat(site) for site in zip(*layer, strict=True)))
-            for layer in zip(*drawn, strict=True)
-        ]
+                by_run.append([draw_noise(config, share, self.device) for share in shares])
+        return [_join_noise(of_pass) for of_pass in zip(*by_run, strict=True)]
+
+
+def _padded(batch: Batch, width: int, always_mask: bool) -> Batch:
+    """Pad a batch to a width. With `always_mask`, it gets a mask even if no token is padding."""
+    extra = width - batch.tokens.shape[1]
+    if not extra and not always_mask:
+        return batch
+    batch = replace(batch, real=real_tokens(batch), ids=batch.ids.expand(len(batch), -1, -1))
+    return batch.map(lambda x: pad(x, (0, 0) * (x.ndim - 2) + (0, extra)))
+
+
+def _join_rows(batches: list[Batch], rows: slice) -> Batch:
+    """Put some rows of each run's batch one below another. A row of IDs that serves all rows stays a single row."""
+    first = batches[0]
+    names = [name for name, x in vars(first).items() if x is not None]
+    if len(first.ids) < len(first) and all(torch.equal(batch.ids, first.ids) for batch in batches):
+        names.remove("ids")
+    joined = {}
+    for name in names:
+        tensors = [getattr(batch, name) for batch in batches]
+        joined[name] = torch.cat([x.expand(len(first), *x.shape[1:])[rows] for x in tensors])
+    return replace(first, **joined)
+
+
+def _chunk(x: Tensor | None, run: int, runs: int) -> Tensor | None:
+    """One run's rows of a joined tensor."""
+    return x if x is None or len(x) == 1 else x.chunk(runs)[run]
+
+
+def _join_noise(of_runs: Sequence[Noise]) -> Noise:
+    by_field = zip(*of_runs, strict=True)
+    return Noise(*(None if factors[0] is None else torch.cat(factors) for factors in by_field))

@@ -1,7 +1,5 @@
 """`attend`, the function through which other people's models use our attention."""
 
-from typing import Any
-
 from torch import Tensor
 
 from lengthgen.attention import Cache, Encoding, Pattern, Weighting, plan_and_attend
@@ -11,7 +9,7 @@ from lengthgen.weightings import WEIGHTINGS
 from lengthgen.weightings import weighting as build_weighting
 
 _BY_NAME = {kind: None if kind == "softmax" else build_weighting(kind) for kind in WEIGHTINGS.kinds}
-"""Built ahead, since a compiled function cannot build one."""
+"""The built-in weightings, made ahead since a compiled function cannot make one. Softmax needs no hook."""
 
 
 def attend(
@@ -53,7 +51,20 @@ def attend(
     """
     if isinstance(weighting, str) and weighting not in _BY_NAME:
         raise InputError(f'unknown weighting "{weighting}". {suggest(weighting, _BY_NAME)}')
-    built = _BY_NAME[weighting] if isinstance(weighting, str) else weighting
-    positions: dict[str, Any] = {"padding": padding, "documents": documents, "causal": causal}
-    options: dict[str, Any] = {"scale": scale, "hidden": hidden, "backend": backend, "layer": layer}
-    return plan_and_attend(q, k, v, encoding, pattern, ids, cache=cache, weighting=built, **positions, **options)
+    return plan_and_attend(
+        q,
+        k,
+        v,
+        encoding,
+        pattern,
+        ids,
+        scale=scale,
+        padding=padding,
+        cache=cache,
+        hidden=hidden,
+        documents=documents,
+        causal=causal,
+        backend=backend,
+        weighting=_BY_NAME[weighting] if isinstance(weighting, str) else weighting,
+        layer=layer,
+    )

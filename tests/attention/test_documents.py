@@ -107,7 +107,7 @@ def test_a_long_input_that_is_not_causal(case):
         ({"pattern": CHECKED_PATTERNS["window with sinks"]}, 'pattern "window" with sinks has no two-sided form'),
         ({"cache": lg.Cache()}, "a cache cannot be used with causal=False"),
         ({"causal": "no"}, "causal must be True or False"),
-        ({"causal": True, "cache": lg.Cache(), "documents": torch.arange(3)}, "one document a row"),
+        ({"causal": True, "cache": lg.Cache(), "documents": torch.arange(3)}, "one document per row"),
         ({"documents": torch.zeros(3)}, "documents must be a tensor of integers"),
         ({"documents": torch.arange(4)}, r"documents must be \(batch, key tokens\)"),
         ({"backend": "flax"}, 'unknown backend "flax". Did you mean "flex"'),

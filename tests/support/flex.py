@@ -3,7 +3,7 @@
 import torch
 
 from lengthgen.attention.backends.flex import backend as flex
-from lengthgen.attention.backends.flex import masks
+from lengthgen.attention.backends.flex import mods
 
 
 def blocks_by_hand(q, k, v, score_mod, mask, *, scale, enable_gqa):
@@ -30,7 +30,7 @@ def blocks_by_hand(q, k, v, score_mod, mask, *, scale, enable_gqa):
 
 def serve_flex_by_hand(monkeypatch):
     """Serves "flex" in float64 and with gradients, in blocks of 8."""
-    monkeypatch.setattr(masks, "BLOCK", 8)
+    monkeypatch.setattr(mods, "BLOCK", 8)
     monkeypatch.setattr(flex, "_SOUND", {})
     monkeypatch.setattr(flex, "compiled_kernel", lambda static: blocks_by_hand)
     monkeypatch.setattr(flex.FlexBackend, "refusal", lambda _, q, k, v, *rest: flex.method_refusal(q, *rest))

@@ -1,18 +1,17 @@
 """Attention under any encoding and pattern, in memory linear in length.
 
-Shapes throughout: `batch`, `heads`, `queries` or `keys` tokens, `dim` channels a head, `levels` of IDs.
+Shapes throughout: `batch`, `heads`, `queries` or `keys` tokens, `dim` channels per head, `levels` of IDs.
 An axis written `b` is the batch, or 1 where all rows agree.
 """
 
 from lengthgen.attention.api import attend_layer, plan_and_attend
 from lengthgen.attention.cache import Cache
-from lengthgen.attention.encoding import Encoding, EncodingChain, Shape
+from lengthgen.attention.encoding import Encoding, EncodingChain, Shape, Weighting
 from lengthgen.attention.hooks import Observer
 from lengthgen.attention.pattern import Candidates, CausalPattern, Pattern, Region
 from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.positions import plan_attention
 from lengthgen.attention.tile import Tile, Tokens
-from lengthgen.attention.weighting import Weighting
 
 __all__ = [
     "AttentionPlan",

@@ -1,19 +1,21 @@
-"""The ways into attention: `plan_and_attend` for one call, and `attend_layer` for layers that share a plan."""
+"""The way into attention: `plan_and_attend` for a single call, and `attend_layer` for layers that share a plan.
 
-from typing import Any
+Both put their arguments into a `Call`, which `attend_eagerly` computes: at once, or from an operator of a graph.
+"""
 
 import torch
 from torch import Tensor
 
-from lengthgen.attention.arguments import check_kinds, check_options, check_tensors
+from lengthgen.attention.arguments import check_call, check_tensors
+from lengthgen.attention.backends import BackendName, Tiling
 from lengthgen.attention.cache import Cache
-from lengthgen.attention.compiled import attend_in_graph, fits_in_graph, layer_in_graph
-from lengthgen.attention.encoding import Encoding, parts_of
-from lengthgen.attention.layer import attend_eagerly, plan_call
+from lengthgen.attention.compile.graph import attend_in_graph, attend_layer_in_graph, fits_in_graph
+from lengthgen.attention.encoding import Encoding, Weighting
+from lengthgen.attention.hooks import Observer
+from lengthgen.attention.layer import Call, Positions, attend_eagerly, plan_and_attend_eagerly
 from lengthgen.attention.pattern import CausalPattern, Pattern
 from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.precision import cast_for_autocast
-from lengthgen.errors import InputError
 
 _CAUSAL = CausalPattern(Pattern.Config())
 
@@ -26,58 +28,53 @@ def plan_and_attend(
     pattern: Pattern | None = None,
     ids: Tensor | None = None,
     *,
+    scale: float | Tensor | None = None,
     padding: Tensor | None = None,
+    cache: Cache | None = None,
+    hidden: Tensor | None = None,
     documents: Tensor | None = None,
     causal: bool = True,
-    cache: Cache | None = None,
-    **options: Any,
+    backend: BackendName = "auto",
+    weighting: Weighting | None = None,
+    layer: int = 0,
+    observer: Observer | None = None,
+    tiling: Tiling | None = None,
 ) -> Tensor:
-    """Check the arguments of `attend`, make a plan for this one call, and run it. `options` go to `attend_layer`."""
-    check_kinds(encoding, pattern, cache, weighting := options.get("weighting"))
-    parts = parts_of(encoding, weighting)
-    check_options(parts, cache, documents, causal, options.get("backend", "auto"))
+    """Check the arguments, make a plan for this call alone, and compute attention under it."""
+    call = Call(encoding, weighting, scale, hidden, backend, cache, layer, observer, tiling)
+    positions = Positions(_CAUSAL if pattern is None else pattern, causal, ids, padding, documents)
+    check_call(call, positions)
     q, k, v = cast_for_autocast(q, k, v)
-    check_tensors(q, k, v, encoding)
-    if weighting is not None and weighting.shape.heads not in (1, q.shape[1]):
-        raise InputError(f"the weighting was built for {weighting.shape.heads} heads, and q has {q.shape[1]}")
-    pattern = _CAUSAL if pattern is None else pattern
-    positions = {"ids": ids, "padding": padding, "documents": documents}
+    check_tensors(q, k, v, encoding, weighting)
     if not torch.compiler.is_compiling():
-        return _attend_once(q, k, v, encoding, pattern, causal, positions, cache=cache, **options)
-    if cache is None and fits_in_graph(parts):  # a cache changes its own sizes
-        return attend_in_graph(q, k, v, encoding, pattern, causal, positions, **options)
-    return torch.compiler.disable(_attend_once)(q, k, v, encoding, pattern, causal, positions, cache=cache, **options)
+        return plan_and_attend_eagerly(q, k, v, call, positions)
+    if fits_in_graph(call):
+        return attend_in_graph(q, k, v, call, positions)
+    return torch.compiler.disable(plan_and_attend_eagerly)(q, k, v, call, positions)
 
 
-def _attend_once(
+def attend_layer(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     encoding: Encoding | None,
-    pattern: Pattern,
-    causal: bool,
-    positions: dict[str, Tensor | None],
+    plan: AttentionPlan,
     *,
-    cache: Cache | None,
-    **options: Any,
+    scale: float | Tensor | None = None,
+    cache: Cache | None = None,
+    hidden: Tensor | None = None,
+    backend: BackendName = "auto",
+    weighting: Weighting | None = None,
+    layer: int = 0,
+    observer: Observer | None = None,
+    tiling: Tiling | None = None,
+    zero_padding: bool = True,
 ) -> Tensor:
-    if cache is not None and k.shape[0] and k.shape[2]:
-        cache.require(
-            layout=(*k.shape[:2], k.shape[3], v.shape[3], k.dtype),
-            pattern=(type(pattern), pattern.config),
-            given_ids=positions["ids"] is not None,
-            encodings=0 if encoding is None else len(encoding.parts()),
-        )
-    plan = plan_call(k, encoding, pattern, causal, cache, **positions)
-    return attend_eagerly(q, k, v, encoding, plan, cache=cache, **options)
-
-
-def attend_layer(
-    q: Tensor, k: Tensor, v: Tensor, encoding: Encoding | None, plan: AttentionPlan, **options: Any
-) -> Tensor:
-    """Compute one layer's attention under the batch's plan. `options` are those of `attend_eagerly`."""
+    """Compute one layer's attention under the batch's plan, which with a cache covers the new tokens alone."""
+    call = Call(encoding, weighting, scale, hidden, backend, cache, layer, observer, tiling, zero_padding)
+    q, k, v = cast_for_autocast(q, k, v)
     if not torch.compiler.is_compiling():
-        return attend_eagerly(q, k, v, encoding, plan, **options)
-    if not (plan.static and fits_in_graph(parts_of(encoding))):
-        return torch.compiler.disable(attend_eagerly)(q, k, v, encoding, plan, **options)
-    return layer_in_graph(*cast_for_autocast(q, k, v), encoding, plan, options.get("scale"), options.get("hidden"))
+        return attend_eagerly(q, k, v, call, plan)
+    if plan.static and fits_in_graph(call):
+        return attend_layer_in_graph(q, k, v, call, plan)
+    return torch.compiler.disable(attend_eagerly)(q, k, v, call, plan)

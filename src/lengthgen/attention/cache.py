@@ -3,14 +3,13 @@
 import operator
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any, Self
 from uuid import uuid4
 
 import torch
 from torch import Tensor
 
-from lengthgen.attention.encoding import Encoding
+from lengthgen.attention.encoding import Encoding, Notes
 from lengthgen.attention.pattern import Pattern
 from lengthgen.attention.tile import Tokens
 from lengthgen.errors import InputError
@@ -24,10 +23,11 @@ class Cache:
     """
 
     def __init__(self, length: int | None = None) -> None:
-        whole = int(length) if isinstance(length, float) and length.is_integer() else length
-        if not (whole is None or hasattr(whole, "__index__")):
+        if isinstance(length, float) and length.is_integer():
+            length = int(length)
+        if length is not None and not hasattr(length, "__index__"):
             raise InputError(f"should be a whole number, not {length!r}", "length")
-        self.length = None if whole is None else operator.index(whole)
+        self.length = None if length is None else operator.index(length)
         self.memory: dict[str, Any] = {}
         """The pattern's own index of the keys."""
         self.last_inputs: dict[str, Tensor] = {}
@@ -36,6 +36,7 @@ class Cache:
         """The newest token, which the next call continues from."""
         self._size = 0
         self._fields: dict[Any, Tensor] = {}
+        """The keys, values, positions and notes, each as (batch, room, ...). The first `_size` tokens are in use."""
         self._setup: dict[str, Any] = {}
 
     def __len__(self) -> int:
@@ -43,9 +44,10 @@ class Cache:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy the cache, to go on from the same tokens in two ways. Gradients still reach those tokens."""
-        last = [] if self.last is None else self.last.notes.values()
-        held = (*self._fields.values(), *self.last_inputs.values(), *last)
-        memo.update({id(values): values.clone() for values in held})
+        tensors = [*self._fields.values(), *self.last_inputs.values()]
+        if self.last is not None:
+            tensors += self.last.notes.values()
+        memo.update({id(x): x.clone() for x in tensors})  # `deepcopy` refuses a tensor that autograd has computed
         copy = type(self).__new__(type(self))
         vars(copy).update(deepcopy(vars(self), memo))
         return copy
@@ -54,7 +56,7 @@ class Cache:
         """As `copy.deepcopy`, since two caches that shared their tensors would overwrite each other's keys."""
         return deepcopy(self)
 
-    def last_notes(self, parts: list[Encoding]) -> dict[Encoding, Tensor]:
+    def last_notes(self, parts: list[Encoding]) -> Notes:
         """The newest token's note from each of these encodings that takes notes. An empty cache has none."""
         if self.last is None:
             return {}
@@ -73,23 +75,26 @@ class Cache:
             )
         self._setup = setup
 
-    def extend(self, k: Tensor, v: Tensor, new: Tokens) -> tuple[Tensor, Tensor, Tokens]:
-        """Store new tokens and return all. Keys and values are (batch, n, heads, dim) here."""
-        names = _note_names(new.notes)
-        new = replace(new, notes={names[part]: note for part, note in new.notes.items()})
-        fields: dict[Any, Tensor] = {"k": k, "v": v, "index": new.index, "ids": new.ids, **new.notes}
-        if new.real is not None or "real" in self._fields:
+    def extend(self, k: Tensor, v: Tensor, new: Tokens, notes: Notes) -> tuple[Tensor, Tensor, Tokens, Notes]:
+        """Store the keys, values, positions and notes of new tokens, and return those of all tokens."""
+        batch = k.shape[0]
+        names = _note_names(notes)
+        new = Tokens(new.index, new.ids, new.real, {names[part]: note for part, note in notes.items()})
+        fields = {"k": k.transpose(1, 2), "v": v.transpose(1, 2), "index": new.index, "ids": new.ids, **new.notes}
+        if new.real is not None or "real" in self._fields:  # it is stored only once there has been padding
             fields["real"] = new.index >= 0 if new.real is None else new.real
             if self._size and "real" not in self._fields:
-                self._fields["real"] = k.new_ones((len(k), self._size), dtype=torch.bool)
+                self._fields["real"] = k.new_ones((batch, self._size), dtype=torch.bool)
         for name, values in fields.items():
-            self._append(name, values, k.shape[0])
+            self._append(name, values, batch)
         self._size += len(new)
-        self.last = new.map(Tensor.clone if len(new) == 1 else lambda values: values[:, -1:].clone())
+        newest = new if len(new) == 1 else new[-1:]
+        self.last = newest.map(Tensor.clone)
+
         held = {name: values.narrow(1, 0, self._size) for name, values in self._fields.items()}
-        k, v, index, ids = (held.pop(name) for name in ("k", "v", "index", "ids"))
-        real = held.pop("real", None)
-        return k, v, Tokens(index, ids, real, {part: held[name] for part, name in names.items()})
+        keys = Tokens(held["index"], held["ids"], held.get("real"))
+        notes = {part: held[name] for part, name in names.items()}
+        return held["k"].transpose(1, 2), held["v"].transpose(1, 2), keys, notes
 
     def evict(self, pattern: Pattern, keys: Tokens) -> None:
         """Drop the keys that no later token can see."""
@@ -106,7 +111,9 @@ class Cache:
             self._size = len(slots)
 
     def _append(self, name: Any, values: Tensor, batch: int) -> None:
-        size, end = self._size, self._size + values.shape[1]
+        """Write new values after those of a field, which is moved to a larger tensor if need be."""
+        size = self._size
+        end = size + values.shape[1]
         store = self._fields.get(name)
         # A backward pass may need the earlier contents as they were, so then nothing is written in place.
         recorded = torch.is_grad_enabled()

@@ -7,12 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lengthgen.attention.handles import new_handle
+from lengthgen.attention.compile.handles import new_handle
 from lengthgen.attention.tile import Tile
 from lengthgen.config.spec import Spec, StudySizes
 
 PairFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """Takes one row of the batch, one head, one query and one key, by their numbers, and returns one value."""
+Notes = dict["Encoding", Tensor]
+"""The (batch, tokens, ...) notes of each encoding that takes any."""
 ATTENTION_HOOKS = ("note", "transform", "bias", "pair_bias", "rescore", "rescore_rows", "_products")
 
 
@@ -48,11 +50,11 @@ class Encoding(nn.Module):
     multi_level: ClassVar[bool] = False
     """IDs may have several levels."""
     needs_rising_ids: ClassVar[bool] = False
-    """It works only with IDs that rise, so a study refuses any others."""
+    """The encoding works only with IDs that rise, so a study refuses any others."""
     two_sided: ClassVar[bool] = False
-    """Its hooks also hold for keys that follow the query, as `causal=False` needs."""
+    """The hooks also hold for keys that follow the query, as `causal=False` needs."""
     role: ClassVar[str | None] = None
-    """What it is, such as "rotation", if a list may hold only one such encoding."""
+    """A name such as "rotation", if a list of encodings may hold only one with that role."""
     values_per_pair: int = 0
     """Temporary numbers that `pair_bias` holds for each query and key. More make tiles smaller."""
     _reads_row: bool = False
@@ -66,7 +68,7 @@ class Encoding(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._handle = new_handle(self)
+        self._handle = new_handle(self)  # a copy must not be taken for the original
 
     def embed(self, x: Tensor, ids: Tensor) -> Tensor:
         """Add positions to the model's input (batch, n, width). `ids` is (b, n, levels)."""
@@ -136,11 +138,12 @@ class Encoding(nn.Module):
         return getattr(type(self), hook) is not getattr(Encoding, hook)
 
     def _has_form(self, form: str, hook: str) -> bool:
-        """Whether another form of a hook is as new as the hook. A subclass that changes one alone leaves it stale."""
-        return next(form in vars(cls) for cls in type(self).__mro__ if form in vars(cls) or hook in vars(cls))
+        """Whether `form`, another form of `hook`, is up to date. A subclass that overrides only `hook` outdates it."""
+        nearest = next(cls for cls in type(self).__mro__ if form in vars(cls) or hook in vars(cls))
+        return form in vars(nearest)
 
     def acts_in_attention(self) -> bool:
-        """Whether it overrides any hook that attention calls."""
+        """Whether this encoding overrides any hook that attention calls."""
         return any(self.uses(hook) for hook in ATTENTION_HOOKS)
 
 
@@ -150,7 +153,7 @@ class EncodingChain(Encoding):
     def __init__(self, members: Iterable[Encoding], shape: Shape) -> None:
         super().__init__(Encoding.Config(), shape)
         self._parts = [part for member in members for part in member.parts()]
-        self.members = nn.ModuleList(self._parts)
+        self.members = nn.ModuleList(self._parts)  # registers the weights; the plain list is faster to read
 
     def embed(self, x: Tensor, ids: Tensor) -> Tensor:
         for part in self._parts:
@@ -161,6 +164,30 @@ class EncodingChain(Encoding):
         return self._parts
 
 
+class Weighting(Encoding):
+    """Turns each query's scores into the weights of its values. Override `weigh`.
+
+    A weighting is the last of a layer's hooks, and each layer has its own instance.
+    """
+
+    per_layer = True
+    multi_level = True
+
+    def weigh(self, scores: Tensor, visible: Tensor, tile: Tile) -> Tensor:
+        """Return the weights for scores (batch, heads, queries, keys), which are -inf where a key is hidden.
+
+        A row has every key that its query sees, in order. `visible` broadcasts to the scores.
+        """
+        return scores.softmax(-1)
+
+    def acts_in_attention(self) -> bool:
+        return type(self).weigh is not Weighting.weigh or super().acts_in_attention()
+
+
 def parts_of(*encodings: Encoding | None) -> list[Encoding]:
-    """The single encodings that these apply, in order."""
-    return [part for encoding in encodings if encoding is not None for part in encoding.parts()]
+    """The single encodings that the given encodings and chains apply, in order."""
+    parts = []
+    for encoding in encodings:
+        if encoding is not None:
+            parts += encoding.parts()
+    return parts

@@ -3,23 +3,21 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from lengthgen.attention.encoding import Encoding, Shape
+from lengthgen.attention.encoding import Encoding, Notes, Shape, Weighting
 from lengthgen.attention.pattern import Pattern
 from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.precision import like, widen
 from lengthgen.attention.tile import Tile, Tokens
-from lengthgen.attention.weighting import Weighting
 from lengthgen.config.registry import built_in_kind
 from lengthgen.errors import InputError
 
 Observer = Callable[[Tensor, Tensor, Tensor, Tile], None]
-"""Takes a tile's final scores (batch, heads, queries, keys), their weights, which are visible, and the tile."""
-Notes = dict[Encoding, Tensor]
-"""The (batch, tokens, ...) notes of each encoding that takes any."""
+"""Takes a tile's final scores (batch, heads, queries, keys), their weights, the mask of visible pairs and the tile."""
 
 
 class _ScaledQueries(Encoding):
@@ -27,9 +25,9 @@ class _ScaledQueries(Encoding):
 
     def __init__(self, scale: float | Tensor) -> None:
         super().__init__(Encoding.Config(), Shape(0, 0, 0))
-        self.value = abs(scale.item() if isinstance(scale, Tensor) else scale) or 1.0
-        """What is left for the kernel."""
-        self.ratio = (scale.reshape(()) if isinstance(scale, Tensor) else scale) / self.value
+        number = scale.item() if isinstance(scale, Tensor) else scale
+        self.kernel_scale = abs(number) or 1.0
+        self.ratio = (scale.reshape(()) if isinstance(scale, Tensor) else scale) / self.kernel_scale
 
     def transform(self, q: Tensor, k: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
         return q * self.ratio, k
@@ -46,17 +44,21 @@ class _OnQueries(Encoding):
         return self.part._on_queries(q, tile), k
 
 
-def _simplified(parts: list[Encoding], pattern: Pattern) -> list[Encoding]:
+def _move_rescoring_to_queries(parts: list[Encoding], pattern: Pattern) -> list[Encoding]:
+    """Replace an encoding by its form on the queries, where no other part and no mask changes the scores."""
+    if not (pattern.full and pattern.causal and any(part.uses("_on_queries") for part in parts)):
+        return parts
     changing = [part for part in parts if any(map(part.uses, ("bias", "pair_bias", "rescore", "rescore_rows")))]
-    alone = len(changing) == 1 and pattern.full and pattern.causal
-    if alone and changing[0].uses("_on_queries") and built_in_kind(changing[0]):
+    if len(changing) == 1 and changing[0].uses("_on_queries") and built_in_kind(changing[0]):
         return [*(part for part in parts if part is not changing[0]), _OnQueries(changing[0])]
     return parts
 
 
 def unsuited(kind: type[Encoding], pattern: Pattern) -> str | None:
     """Say why an encoding has no meaning under a pattern, if it has none."""
-    if kind._products is not Encoding._products and (pattern.remaps or (pattern.sinks and pattern.uses("earliest"))):
+    if kind._products is Encoding._products:
+        return None
+    if pattern.remaps or (pattern.sinks and pattern.uses("earliest")):
         return f"{kind.__name__} needs every token between a key and its query, which a window with sinks leaves out"
     return None
 
@@ -71,14 +73,22 @@ class Hooks:
         notes: Notes,
         observer: Observer | None,
         pattern: Pattern,
-        layer: int = 0,
+        layer: int,
     ) -> None:
-        if reason := next(filter(None, (unsuited(type(part), pattern) for part in parts)), None):
-            raise InputError(reason)
-        parts, self.layer = _simplified(parts, pattern), layer
+        for part in parts:
+            reason = unsuited(type(part), pattern)
+            if reason is not None:
+                raise InputError(reason)
+        parts = _move_rescoring_to_queries(parts, pattern)
         if (isinstance(scale, Tensor) and scale.requires_grad) or scale <= 0:
-            parts, scale = [*parts, scaled := _ScaledQueries(scale)], scaled.value
-        self.parts, self.scale, self.observer, self.causal = parts, float(scale), observer, pattern.causal
+            scaling = _ScaledQueries(scale)
+            parts = [*parts, scaling]
+            scale = scaling.kernel_scale
+        self.parts = parts
+        self.scale = float(scale)
+        self.observer = observer
+        self.causal = pattern.causal
+        self.layer = layer
         self.notes = notes
         """The notes of all keys."""
         self.transforms = [part for part in parts if part.uses("transform")]
@@ -87,9 +97,8 @@ class Hooks:
         self.rescores = [part for part in parts if part.uses("rescore")]
         self.row_rescores = [part for part in parts if part.uses("rescore_rows")]
         self.own_products = next((part for part in parts if part.uses("_products")), None)
-        self.weighting = next(
-            (part for part in parts if isinstance(part, Weighting) and part.acts_in_attention()), None
-        )
+        weightings = [part for part in parts if isinstance(part, Weighting) and part.acts_in_attention()]
+        self.weighting = weightings[0] if weightings else None
         self.needs_rows = bool(self.row_rescores) or self.own_products is not None or self.weighting is not None
         """A query's keys must lie in their order."""
         self.needs_scores = observer is not None or bool(self.rescores) or self.needs_rows
@@ -133,12 +142,14 @@ class Hooks:
 
     def scaled_products(self, q: Tensor, k: Tensor, tile: Tile) -> Tensor:
         """As `products`, for queries and keys that have been transformed."""
-        q, k = widen(q) * self.scale, widen(k)
+        q = widen(q) * self.scale
+        k = widen(k)
         return q @ k.mT if self.own_products is None else self.own_products._products(q, k, tile)
 
     def id_span(self, dtype: torch.dtype) -> int | None:
         """How far the IDs of a tile's queries may lie from its first. None if no `transform` sets a limit."""
-        return min((span for part in self.transforms if (span := part.id_span(dtype)) is not None), default=None)
+        spans = [part.id_span(dtype) for part in self.transforms]
+        return min((span for span in spans if span is not None), default=None)
 
 
 def take_notes(parts: list[Encoding], hidden: Tensor | None, batch: int, tokens: Tokens, last: Notes) -> Notes:
@@ -150,28 +161,36 @@ def take_notes(parts: list[Encoding], hidden: Tensor | None, batch: int, tokens:
         wanted = (batch, len(tokens), part.shape.width)
         if hidden is None or hidden.shape != wanted:
             raise InputError(f"{type(part).__name__} reads the layer's input: pass hidden, of shape {wanted}")
-        clean = hidden if tokens.real is None else hidden.where(tokens.real[..., None], 0)
+        clean = hidden if tokens.real is None else hidden.where(tokens.real[..., None], 0)  # padding may be NaN
         notes[part] = part.note(clean, tokens.real, last.get(part))
     return notes
 
 
-def with_notes(tile: Tile, of_queries: Notes, of_keys: Notes, layer: int) -> Tile:
-    """A plan's tile as one layer's hooks see it. The plan's own tiles hold no notes, since layers share them."""
-    tile = replace(tile, _layer=layer)
-    if not of_keys:
-        return tile
-    return replace(tile, queries=replace(tile.queries, notes=of_queries), keys=replace(tile.keys, notes=of_keys))
+def annotate(tile: Tile, query_notes: Notes, key_notes: Notes, layer: int) -> Tile:
+    """Add one layer's notes and number to a tile. A plan's own tiles hold neither, since layers share them."""
+    if not key_notes:
+        return Tile(tile.queries, tile.keys, tile.sinks, tile.length, layer)
+    queries = replace(tile.queries, notes=query_notes)
+    return Tile(queries, replace(tile.keys, notes=key_notes), tile.sinks, tile.length, layer)
 
 
 def whole_tile(plan: AttentionPlan, hooks: Hooks) -> Tile:
     """All of a plan's queries and keys as one tile, with a layer's notes."""
-    of_queries = {part: note[:, plan.offset :] for part, note in hooks.notes.items()}
-    return with_notes(plan.whole, of_queries, hooks.notes, hooks.layer)
+    query_notes = {part: note[:, plan.offset :] for part, note in hooks.notes.items()}
+    return annotate(plan.whole, query_notes, hooks.notes, hooks.layer)
+
+
+def is_plain(hooks: Hooks, plan: AttentionPlan) -> bool:
+    """Whether PyTorch's own attention serves a call, with no mask and no bias."""
+    return plan.needs_no_mask and not hooks.changes_scores
 
 
 def needs_gradient(tensors: list[Tensor], parts: list[Encoding]) -> bool:
     """Whether autograd records what is computed from these tensors and these encodings' weights."""
-    return torch.is_grad_enabled() and (
-        any(x.requires_grad for x in tensors)
-        or any(weight.requires_grad for part in parts for weight in part.parameters())
-    )
+    weights = (weight for part in parts for weight in part.parameters())
+    return torch.is_grad_enabled() and any(x.requires_grad for x in chain(tensors, weights))
+
+
+def repeat_heads(x: Tensor, q: Tensor) -> Tensor:
+    """Repeat the heads of keys or values that groups of query heads share, so that each query head has its own."""
+    return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)

@@ -1,104 +1,120 @@
-"""Computes one layer's attention under a plan, outside any compiled graph."""
+"""Computes one layer's attention, outside any compiled graph."""
 
-from contextlib import nullcontext
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lengthgen.attention.arguments import check_consecutive, reads_ids
-from lengthgen.attention.backends import empty_output, run_backend
-from lengthgen.attention.backends.tiled.tiles import Tiling
+from lengthgen.attention.backends import BackendName, Tiling, empty_output, run_backend
 from lengthgen.attention.cache import Cache
 from lengthgen.attention.documents import attend_by_document
-from lengthgen.attention.encoding import Encoding, parts_of
+from lengthgen.attention.encoding import Encoding, Weighting, parts_of
 from lengthgen.attention.hooks import Hooks, Observer, take_notes
 from lengthgen.attention.pattern import Pattern
 from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.positions import plan_attention
-from lengthgen.attention.precision import autocasts, cast_for_autocast
-from lengthgen.attention.tile import Tokens
-from lengthgen.attention.weighting import Weighting
+from lengthgen.attention.precision import without_autocast
 from lengthgen.config.registry import built_in_kind
+from lengthgen.errors import InputError
 
 
-def plan_call(
-    k: Tensor,
-    encoding: Encoding | None,
-    pattern: Pattern,
-    causal: bool,
-    cache: Cache | None = None,
-    **positions: Any,
-) -> AttentionPlan:
-    """Make the plan for one call of `attend`. `positions` are its IDs, its padding and its documents."""
-    pattern, size = pattern if causal else pattern.without_causality(), (k.shape[0], k.shape[2])
-    if not all(size):  # nothing is computed, so the positions are not checked
-        return plan_attention(pattern, size, k.device)
-    plan = plan_attention(pattern, size, k.device, last=None if cache is None else cache.last, **positions)
-    if positions["ids"] is not None and pattern.needs_consecutive_ids and reads_ids(encoding):
-        check_consecutive(plan, cache)
-    return plan
+class Call(NamedTuple):
+    """What one layer asks of attention. The fields without a docstring are arguments of `lengthgen.attend`."""
+
+    encoding: Encoding | None
+    weighting: Weighting | None
+    scale: float | Tensor | None
+    hidden: Tensor | None
+    backend: BackendName
+    cache: Cache | None = None
+    layer: int = 0
+    observer: Observer | None = None
+    """A function that is shown every tile's final scores."""
+    tiling: Tiling | None = None
+    """Limits on a tile, in place of the device's own."""
+    zero_padding: bool = True
+    """False for callers whose padding is zero already, and who never read the output there."""
+
+    def parts(self) -> list[Encoding]:
+        """The single encodings in order, and then the weighting."""
+        return parts_of(self.encoding, self.weighting)
 
 
-def attend_eagerly(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    encoding: Encoding | None,
-    plan: AttentionPlan,
-    *,
-    scale: float | Tensor | None = None,
-    cache: Cache | None = None,
-    hidden: Tensor | None = None,
-    weighting: Weighting | None = None,
-    layer: int = 0,
-    observer: Observer | None = None,
-    zero_padding: bool = True,
-    backend: str = "auto",
-    tiling: Tiling | None = None,
-) -> Tensor:
-    """Compute one layer's attention under the batch's plan. The arguments not listed here are those of `attend`.
+class Positions(NamedTuple):
+    """The arguments of `lengthgen.attend` from which a plan is made."""
 
-    Args:
-        plan: Covers the tokens of `k`, which with a cache are the new ones alone.
-        observer: Is shown every tile's final scores.
-        zero_padding: False is for callers whose padding is zero already, and who never read its output.
-        backend: As for `run_backend`.
-        tiling: As for `run_backend`.
-    """
-    q, k, v = cast_for_autocast(q, k, v)
-    parts = parts_of(encoding, weighting)
-    if k.shape[0] == 0 or k.shape[2] == 0:
-        return empty_output(q, k, v, parts, *([] if hidden is None else [hidden]))
-    if plan.is_packed and not all(_stays_in_its_document(part, plan) for part in parts):
-        options: dict[str, Any] = {"scale": scale, "observer": observer, "backend": backend, "tiling": tiling}
-        options |= {"weighting": weighting, "layer": layer}
-        extras = {"hidden": hidden} if hidden is not None and hidden.shape[:2] == (len(k), k.shape[2]) else {}
-        out = attend_by_document(
-            q,
-            k,
-            v,
-            extras,
-            plan,
-            lambda q, k, v, more, own: attend_eagerly(q, k, v, encoding, own, hidden=more.get("hidden"), **options),
+    pattern: Pattern
+    causal: bool
+    ids: Tensor | None
+    padding: Tensor | None
+    documents: Tensor | None
+
+
+def plan_and_attend_eagerly(q: Tensor, k: Tensor, v: Tensor, call: Call, positions: Positions) -> Tensor:
+    """Make the plan for a single call, and compute attention under it."""
+    pattern, causal, ids, padding, documents = positions
+    batch, key_heads, tokens, head_dim = k.shape
+    if not causal:
+        pattern = pattern.without_causality()
+    if batch == 0 or tokens == 0:  # nothing is computed, so the positions are not checked
+        return attend_eagerly(q, k, v, call, plan_attention(pattern, (batch, tokens), k.device))
+    last = None
+    if call.cache is not None:
+        call.cache.require(
+            layout=(batch, key_heads, head_dim, v.shape[3], k.dtype),
+            pattern=(type(pattern), pattern.config),
+            given_ids=ids is not None,
+            encodings=len(parts_of(call.encoding)),
         )
-        return plan.zero_padding(out) if zero_padding else out
+        last = call.cache.last
+    plan = plan_attention(pattern, (batch, tokens), k.device, ids=ids, padding=padding, documents=documents, last=last)
+    if ids is not None and pattern.needs_consecutive_ids and any(map(_reads_ids, parts_of(call.encoding))):
+        _check_consecutive_ids(plan, call.cache)
+    return attend_eagerly(q, k, v, call, plan)
 
-    # Autocast would round positions and biases to 16 bits.
-    with torch.autocast(q.device.type, enabled=False) if autocasts(q) else nullcontext():
-        new = plan.keys
-        notes = take_notes(parts, hidden, k.shape[0], new, {} if cache is None else cache.last_notes(parts))
-        if zero_padding:  # masking alone would let a NaN in the padding through
-            q, k, v = map(plan.zero_padding, (q, k, v))
-        full = plan
-        if cache is not None:
-            k, v, keys = cache.extend(k.transpose(1, 2), v.transpose(1, 2), Tokens(new.index, new.ids, new.real, notes))
-            k, v, notes, full = k.transpose(1, 2), v.transpose(1, 2), keys.notes, plan.with_past(keys, cache)
-        hooks = Hooks(parts, q.shape[-1] ** -0.5 if scale is None else scale, notes, observer, plan.pattern, layer)
-        out = run_backend(q, k, v, hooks, full.for_queries(q.shape[2]), name=backend, tiling=tiling)
-        if cache is not None:
-            cache.evict(plan.pattern, full.keys)
-        return plan.zero_padding(out) if zero_padding else out
+
+def attend_eagerly(q: Tensor, k: Tensor, v: Tensor, call: Call, plan: AttentionPlan) -> Tensor:
+    """Compute attention under a plan that covers the tokens of `k`."""
+    parts = call.parts()
+    if k.shape[0] == 0 or k.shape[2] == 0:
+        return empty_output(q, k, v, parts, [call.hidden])
+    with without_autocast(q):  # autocast would round positions and biases to 16 bits
+        if plan.is_packed and not all(_stays_in_its_document(part, plan) for part in parts):
+            out = _attend_unpacked(q, k, v, call, plan)
+        else:
+            out = _attend_through_backend(q, k, v, call, parts, plan)
+        return plan.zero_padding(out) if call.zero_padding else out
+
+
+def _attend_through_backend(
+    q: Tensor, k: Tensor, v: Tensor, call: Call, parts: list[Encoding], plan: AttentionPlan
+) -> Tensor:
+    """Take the notes, put the cached tokens before the new ones, and run a backend."""
+    cache = call.cache
+    notes = take_notes(parts, call.hidden, k.shape[0], plan.keys, {} if cache is None else cache.last_notes(parts))
+    if call.zero_padding:  # masking alone would let a NaN in the padding through
+        q, k, v = map(plan.zero_padding, (q, k, v))
+    if cache is not None:
+        k, v, keys, notes = cache.extend(k, v, plan.keys, notes)
+        plan = plan.with_past(keys, cache)
+    scale = q.shape[3] ** -0.5 if call.scale is None else call.scale
+    hooks = Hooks(parts, scale, notes, call.observer, plan.pattern, call.layer)
+    out = run_backend(q, k, v, hooks, plan.for_queries(q.shape[2]), call.backend, call.tiling)
+    if cache is not None:
+        cache.evict(plan.pattern, plan.keys)
+    return out
+
+
+def _attend_unpacked(q: Tensor, k: Tensor, v: Tensor, call: Call, plan: AttentionPlan) -> Tensor:
+    """Give each packed document a row of its own before any hook, `note` included, has seen it."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, moved: dict[str, Tensor], rows: AttentionPlan) -> Tensor:
+        return attend_eagerly(q, k, v, call._replace(hidden=moved.get("hidden"), cache=None, zero_padding=True), rows)
+
+    # An input of another shape is left out, and `take_notes` explains that to whoever needs it.
+    if call.hidden is None or call.hidden.shape[:2] != (k.shape[0], k.shape[2]):
+        return attend_by_document(q, k, v, {}, plan, attend)
+    return attend_by_document(q, k, v, {"hidden": call.hidden}, plan, attend)
 
 
 def _stays_in_its_document(part: Encoding, plan: AttentionPlan) -> bool:
@@ -106,3 +122,29 @@ def _stays_in_its_document(part: Encoding, plan: AttentionPlan) -> bool:
     if part.uses("note") and not plan.static:  # a running sum needs documents side by side, as training packs them
         return False
     return not part.acts_in_attention() or (built_in_kind(part) is not None and not part._reads_row)
+
+
+def _reads_ids(part: Encoding) -> bool:
+    return any(map(part.uses, ("transform", "bias", "pair_bias", "rescore")))
+
+
+def _check_consecutive_ids(plan: AttentionPlan, cache: Cache | None) -> None:
+    """Refuse IDs that skip or repeat, once the pattern moves its sinks by counting tokens."""
+    keys = plan.keys
+    real = torch.ones_like(keys.index, dtype=torch.bool) if keys.real is None else keys.real
+    # Consecutive IDs lead the index by the same amount throughout a document.
+    lead = keys.ids - keys.index[..., None]
+    if keys.document is None:
+        wanted = lead.take_along_dim(real.int().argmax(1)[:, None, None], 1)
+    else:
+        real_lead = lead.where(real[..., None], torch.iinfo(lead.dtype).min)
+        document = keys.document[..., None].expand_as(real_lead)
+        wanted = real_lead.scatter_reduce(1, document, real_lead, "amax", include_self=False).gather(1, document)
+    if cache is not None and cache.last is not None:
+        last_index = cache.last.index[..., None]
+        wanted = (cache.last.ids - last_index).where(last_index >= 0, wanted)
+    # A cache remembers a skip, which does harm only later, when the window has left the sinks behind.
+    memory = {} if cache is None else cache.memory
+    memory["ids_skip"] = memory.get("ids_skip") or bool(((lead != wanted) & real[..., None]).any())
+    if memory["ids_skip"] and plan.pattern.regions(plan.whole):
+        raise InputError("a window's sinks are moved next to it by counting tokens, so ids must rise by 1 per token")

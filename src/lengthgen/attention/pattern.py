@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from lengthgen.attention.handles import new_handle
+from lengthgen.attention.compile.handles import new_handle
 from lengthgen.attention.reading import holds
 from lengthgen.attention.tile import Tile, Tokens
 from lengthgen.config.registry import built_in_kind
@@ -46,13 +46,13 @@ class Pattern:
     sinks: int = 0
     """How many of the first tokens every query sees."""
     needs_consecutive_ids: bool = False
-    """It works only with IDs that neither skip nor repeat, so a study refuses any others."""
+    """The pattern works only with IDs that neither skip nor repeat, so a study refuses any others."""
     full: ClassVar[bool] = False
     """Nothing but causality hides a key."""
     causal: bool = True
-    """No query sees a later key. It is false in the copy that `without_causality` makes."""
+    """No query sees a later key. False in the copy that `without_causality` makes."""
     two_sided: bool = False
-    """It has a form in which queries see later keys too."""
+    """The pattern has a form in which queries see later keys too."""
 
     def __init__(self, config: Spec) -> None:
         self.config = config
@@ -68,7 +68,7 @@ class Pattern:
     def without_causality(self) -> Self:
         """A copy in which queries see later keys too."""
         if not self.two_sided:
-            name = f'"{built_in_kind(self) or type(self).__name__}"' + " with sinks" * bool(self.sinks)
+            name = f'"{name_of(self)}" with sinks' if self.sinks else f'"{name_of(self)}"'
             raise InputError(f"the pattern {name} has no two-sided form, so it cannot be used with causal=False")
         pattern = copy(self)
         pattern.causal = False
@@ -108,39 +108,30 @@ class Pattern:
 
     def visible(self, tile: Tile) -> Tensor:
         """The pairs that causality, the pattern, padding and documents leave visible, as (b, queries, keys)."""
-        queries, keys = tile.queries, tile.keys
-        if (latest := queries.index if self.causal else self.latest(queries.index)) is None:
-            visible = keys.index.new_ones((1, len(queries), len(keys)), dtype=torch.bool)
+        key_index = tile.keys.index[:, None, :]
+        latest = tile.queries.index if self.causal else self.latest(tile.queries.index)
+        if latest is None:
+            visible = key_index.new_ones((1, len(tile.queries), len(tile.keys)), dtype=torch.bool)
         else:
-            visible = keys.index[:, None, :] <= latest[:, :, None]
-        allowed = self.allows(tile)
-        if self.uses("allows") and not (
-            isinstance(allowed, Tensor) and allowed.dtype == torch.bool and allowed.ndim < 4
-        ):
-            found = f"{allowed.dtype} {tuple(allowed.shape)}" if isinstance(allowed, Tensor) else allowed
-            raise InputError(f"{type(self).__name__}.allows must return booleans (b, queries, keys), not {found}")
-        if (earliest := self.earliest(queries.index)) is not None:
-            recent = keys.index[:, None, :] >= earliest[:, :, None]
+            visible = key_index <= latest[:, :, None]
+        allowed = self._checked_allows(tile)
+        earliest = self.earliest(tile.queries.index)
+        if earliest is not None:
+            recent = key_index >= earliest[:, :, None]
             allowed = recent if allowed is None else allowed & recent
         if allowed is not None:
-            visible = visible & (allowed | tile.is_sink if self.sinks else allowed)
-        if keys.real is not None:
-            visible = visible & keys.real[:, None, :]
-        if keys.document is not None and queries.document is not None:
-            visible = visible & (keys.document[:, None, :] == queries.document[:, :, None])
-        return visible
+            if self.sinks:
+                allowed = allowed | tile.is_sink
+            visible = visible & allowed
+        return tile._within_documents(visible)
 
-
-_FIRST_BUILT: dict[str, tuple[Pattern, Tensor]] = {}
-
-
-def _handle_of(pattern: Pattern) -> Tensor:
-    """Name a built-in pattern by the first one like it. That one is kept: one made for a single call is soon gone."""
-    if built_in_kind(pattern) is None:
-        return new_handle(pattern)
-    if (key := repr(pattern)) not in _FIRST_BUILT:
-        _FIRST_BUILT[key] = pattern, new_handle(pattern)
-    return _FIRST_BUILT[key][1]
+    def _checked_allows(self, tile: Tile) -> Tensor | None:
+        allowed = self.allows(tile)
+        is_mask = isinstance(allowed, Tensor) and allowed.dtype == torch.bool and allowed.ndim < 4
+        if self.uses("allows") and not is_mask:
+            found = f"{allowed.dtype} {tuple(allowed.shape)}" if isinstance(allowed, Tensor) else allowed
+            raise InputError(f"{type(self).__name__}.allows must return booleans (b, queries, keys), not {found}")
+        return allowed
 
 
 class CausalPattern(Pattern):
@@ -150,13 +141,33 @@ class CausalPattern(Pattern):
     two_sided = True
 
 
-def softmax_mask(pattern: Pattern, tile: Tile, listed: Tensor | None = None) -> Tensor:
-    """The pairs of a tile that enter the softmax, as (b, 1, queries, keys). `listed` hides further keys.
+_FIRST_BUILT: dict[str, tuple[Pattern, Tensor]] = {}
+"""The first built-in pattern with each config. It is kept, since one made for a call dies before the backward pass."""
 
-    A padding query sees every key, since an empty softmax would be NaN. Nobody reads its output.
-    """
-    visible = pattern.visible(tile) if listed is None else pattern.visible(tile) & listed
-    visible = visible if tile.queries.real is None else visible | ~tile.queries.real[:, :, None]
-    if built_in_kind(pattern) is None and not holds(visible.any(-1).all(), fault := "a query sees no key"):
-        raise HiddenKeyError(f"under {type(pattern).__name__}, {fault}. Let each see at least its own token.")
+
+def _handle_of(pattern: Pattern) -> Tensor:
+    """Make the handle by which a compiled graph finds a pattern. Equal built-in patterns share one."""
+    if built_in_kind(pattern) is None:
+        return new_handle(pattern)
+    key = repr(pattern)
+    if key not in _FIRST_BUILT:
+        _FIRST_BUILT[key] = pattern, new_handle(pattern)
+    return _FIRST_BUILT[key][1]
+
+
+def name_of(method: object) -> str:
+    """What a message calls a pattern or an encoding: its built-in kind, or else its class."""
+    return built_in_kind(method) or type(method).__name__
+
+
+def softmax_mask(pattern: Pattern, tile: Tile, listed: Tensor | None = None) -> Tensor:
+    """The pairs of a tile that enter the softmax, as (b, 1, queries, keys). `listed` hides further keys."""
+    visible = pattern.visible(tile)
+    if listed is not None:
+        visible = visible & listed
+    if tile.queries.real is not None:  # padding sees every key, since an empty softmax would be NaN
+        visible = visible | ~tile.queries.real[:, :, None]
+    if built_in_kind(pattern) is None and not holds(visible.any(-1).all(), "a query sees no key"):
+        name = type(pattern).__name__
+        raise HiddenKeyError(f"under {name}, a query sees no key. Let each see at least its own token.")
     return visible[:, None]

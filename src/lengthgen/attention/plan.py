@@ -1,7 +1,7 @@
 """All that attention can work out from a batch alone, before any layer has run."""
 
 from collections.abc import Callable, Hashable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention.cache import Cache
-from lengthgen.attention.handles import new_handle
+from lengthgen.attention.compile.handles import new_handle
 from lengthgen.attention.pattern import Candidates, Pattern
 from lengthgen.attention.tile import Tile, Tokens
 from lengthgen.devices import send
@@ -20,8 +20,8 @@ T = TypeVar("T")
 class AttentionPlan:
     """Holds the positions of one batch under one pattern, and all that follows from them.
 
-    It is built once a batch by `plan_attention`, and every layer with that pattern is given the same one. What a layer
-    derives from it is kept, so later layers find their tiles and masks ready. The queries are the last of the keys.
+    `plan_attention` builds one plan per batch, which all layers with that pattern share. What a layer derives from the
+    plan is kept, so later layers find their tiles and masks ready. The queries are the last of the keys.
 
     Every choice is made from the `host`'s copy of the positions, so that a device is waited for once at most.
     """
@@ -29,9 +29,12 @@ class AttentionPlan:
     def __init__(
         self, pattern: Pattern, keys: Tokens, queries: int, cache: Cache | None = None, host: Tokens | None = None
     ) -> None:
-        self.pattern, self.keys, self.cache, self._host = pattern, keys, cache, host
+        self.pattern = pattern
+        self.keys = keys
+        self.cache = cache
+        self._host = host
         self.static = False
-        """Whether it belongs to a training step whose shapes must not depend on the batch."""
+        """Whether the plan belongs to a training step whose shapes must not depend on the batch."""
         self.offset = len(keys) - queries
         """The slot of the first query among the keys."""
         self.queries = keys[self.offset :] if self.offset else keys
@@ -55,11 +58,11 @@ class AttentionPlan:
             return self
         return AttentionPlan(self.pattern, self.keys.map(lambda x: send(x, device)), len(self.queries), host=self.host)
 
-    def made_static(self) -> "AttentionPlan":
-        """Mark the plan as static, and work out now what a compiled step will ask of it."""
-        self.static, self.handle = True, new_handle(self)
-        _ = self.whole, self.causality_hides_padding
-        return self
+    def make_static(self) -> None:
+        """Mark the plan as static, and prepare what a compiled step will ask of it."""
+        self.static = True
+        self.handle = new_handle(self)
+        _ = self.whole, self.causality_hides_padding  # a graph can read these cached properties, but not fill them
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return what `make` gives, calling it only for the first layer that asks for `key`."""
@@ -71,27 +74,33 @@ class AttentionPlan:
         """The plan in which only the last `count` tokens are queries."""
         if count == len(self.queries):
             return self
-        make = partial(AttentionPlan, self.pattern, self.keys, count, self.cache, self._host)
-        return self.shared(("queries", count), make)
+        return self.shared(
+            ("queries", count), lambda: AttentionPlan(self.pattern, self.keys, count, self.cache, self._host)
+        )
 
     def with_past(self, keys: Tokens, cache: Cache) -> "AttentionPlan":
         """The plan whose keys are all those in `cache`. Every layer's cache holds the same tokens."""
-        positions = Tokens(keys.index, keys.ids, keys.real)
-        return self.shared("past", lambda: AttentionPlan(self.pattern, positions, len(self.queries), cache))
+        return self.shared("past", lambda: AttentionPlan(self.pattern, keys, len(self.queries), cache))
 
     @cached_property
     def whole(self) -> Tile:
         """All queries and keys as one tile."""
-        if self.cache is None:
-            length = None if self.is_packed else self.keys.index[:, -1] + 1
-        else:
-            length = None if self.cache.length is None else self.keys.index.new_full((1,), self.cache.length)
+        length = None
+        if self.cache is None and not self.is_packed:
+            length = self.keys.index[:, -1] + 1
+        elif self.cache is not None and self.cache.length is not None:
+            length = self.keys.index.new_full((1,), self.cache.length)
         return Tile(self.queries, self.keys, self.pattern.sinks, length)
+
+    @property
+    def _host_real(self) -> Tensor | None:
+        """`host.real`, without a copy to the host where there is no padding."""
+        return None if self.keys.real is None else self.host.real
 
     @cached_property
     def padded_on_right(self) -> bool:
         """Whether no real token follows any padding."""
-        real = None if self.keys.real is None else self.host.real
+        real = self._host_real
         return real is None or bool((real[:, 1:] <= real[:, :-1]).all())
 
     @cached_property
@@ -108,46 +117,55 @@ class AttentionPlan:
     def consecutive_ids(self) -> bool:
         """Whether the distance between any two real tokens of a document is the distance between their slots."""
         keys = self.host
-        steps = keys.id.diff(dim=1) == 1
+        follows = keys.id.diff(dim=1) == 1
         if keys.document is not None:
-            steps = (steps & (keys.document.diff(dim=1) == 0)) | (keys.index[:, 1:] == 0)
-        return self.padded_on_right and bool((steps if keys.real is None else steps | ~keys.real[:, 1:]).all())
+            follows = (follows & (keys.document.diff(dim=1) == 0)) | (keys.index[:, 1:] == 0)
+        if keys.real is not None:
+            follows = follows | ~keys.real[:, 1:]
+        return self.padded_on_right and bool(follows.all())
 
     def ids_within(self, span: int | None) -> bool:
         """Whether every query's IDs lie within `span` of the first query's, and every key's if documents are packed."""
         if span is None:
             return True
         ids = self.host.ids
-        return bool((ids[:, 0 if self.is_packed else self.offset :] - ids[:, self.offset, None]).abs().max() <= span)
+        first = 0 if self.is_packed else self.offset
+        return bool((ids[:, first:] - ids[:, self.offset, None]).abs().max() <= span)
 
     @cached_property
     def first_slots(self) -> np.ndarray | None:
         """The first slot that each query needs in any row of the batch, sinks apart. None if all need slot 0."""
-        return None if self.pattern.full else self._bounding_slots(self.pattern.earliest, last=False)
+        if self.pattern.full:
+            return None
+        earliest = self.pattern.earliest(self.host.index[:, self.offset :])
+        return None if earliest is None else self._slots_from(earliest).amin(0).numpy()
 
     @cached_property
-    def last_slots(self) -> np.ndarray | None:
-        """As `first_slots`, for the last slot under a pattern that is not causal. None if all need the last key."""
-        return None if self.pattern.full else self._bounding_slots(self.pattern.latest, last=True)
-
-    def _bounding_slots(self, bound: Callable[[Tensor], Tensor | None], last: bool) -> np.ndarray | None:
-        index, real = self.host.index, self.host.real
-        if (limit := bound(index[:, self.offset :])) is None:
+    def end_slots(self) -> np.ndarray | None:
+        """The slot after the last that each query needs, where the pattern is not causal. None if all need the last."""
+        if self.pattern.full:
             return None
-        slots = torch.searchsorted(index.contiguous(), limit.expand(len(index), -1).contiguous(), right=last) - int(
-            last
-        )
-        if real is not None:
-            slots = slots.where(real[:, self.offset :], torch.arange(self.offset, len(self.keys), device="cpu"))
-        return (slots.amax(0) if last else slots.amin(0)).numpy()
+        latest = self.pattern.latest(self.host.index[:, self.offset :])
+        return None if latest is None else self._slots_from(latest, after=True).amax(0).numpy()
+
+    def _slots_from(self, bound: Tensor, after: bool = False) -> Tensor:
+        """For each query, the first slot whose index is at least its bound, or with `after` above its bound."""
+        index = self.host.index
+        slots = torch.searchsorted(index.contiguous(), bound.expand(len(index), -1).contiguous(), right=after)
+        if self.host.real is None:
+            return slots
+        own = torch.arange(self.offset, len(self.keys), device="cpu")  # a query that is padding needs only itself
+        return slots.where(self.host.real[:, self.offset :], own + 1 if after else own)
 
     @cached_property
     def sink_slots(self) -> Tensor | None:
         """The slots that hold a sink in any row of the batch, on the CPU. None if the pattern has no sinks."""
         if not self.pattern.sinks:
             return None
-        sink, real = self.host.index < self.pattern.sinks, self.host.real
-        return (sink if real is None else sink & real).any(0).nonzero()[:, 0]
+        is_sink = self.host.index < self.pattern.sinks
+        if self.host.real is not None:
+            is_sink = is_sink & self.host.real
+        return is_sink.any(0).nonzero()[:, 0]
 
     @cached_property
     def candidates(self) -> Candidates | None:
@@ -156,13 +174,16 @@ class AttentionPlan:
 
     def zero_padding(self, x: Tensor) -> Tensor:
         """Set the padding to zero in (batch, heads, n, dim) values of the last n tokens."""
-        if self.keys.real is None or (real := self.host.real) is None:
+        real = self._host_real
+        if real is None:
             return x
         x = x.transpose(1, 2)
         batch, count = x.shape[:2]
-        # By index: `where` is several times slower on a CPU.
-        rows = self.shared(
-            ("padding", batch, count),
-            lambda: send((~real[:, len(self.keys) - count :]).expand(batch, -1).flatten().nonzero()[:, 0], x.device),
-        )
+
+        def find_padding() -> Tensor:
+            is_padding = ~real[:, len(self.keys) - count :]
+            return send(is_padding.expand(batch, -1).flatten().nonzero()[:, 0], x.device)
+
+        rows = self.shared(("padding", batch, count), find_padding)
+        # By index, since `where` is several times slower on a CPU.
         return x.flatten(0, 1).index_fill(0, rows, 0).view_as(x).transpose(1, 2)

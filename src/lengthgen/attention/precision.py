@@ -1,5 +1,7 @@
 """The number formats in which positions are computed."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -32,15 +34,20 @@ def widen(values: Tensor) -> Tensor:
     return values.to(wide(values.dtype))
 
 
-def autocasts(x: Tensor) -> bool:
+def _autocasts(x: Tensor) -> bool:
     """Whether autocast is on for the device of `x`."""
     device = x.device.type
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """Turn autocast off for the device of `x`. Where it is off already, the slower context is spared."""
+    return torch.autocast(x.device.type, enabled=False) if _autocasts(x) else nullcontext()
+
+
 def cast_for_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Cast the inputs as autocast, if it is on, would for PyTorch's own attention."""
-    if not autocasts(q) or q.dtype == torch.float64:
+    if not _autocasts(q) or q.dtype == torch.float64:
         return q, k, v
     dtype = torch.get_autocast_dtype(q.device.type)
     return q.to(dtype), k.to(dtype), v.to(dtype)

@@ -6,24 +6,24 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-_steps = 0
-"""How many `without_waiting` blocks are open. It holds for all threads, since a GPU's backward pass has its own."""
+_open_blocks = 0
+"""How many `without_waiting` blocks are open. All threads share it, since a GPU's backward pass has its own."""
 
 
 @contextmanager
 def without_waiting() -> Iterator[None]:
     """Keep the built-in encodings and patterns from reading values back from a device inside the block."""
-    global _steps
-    _steps += 1
+    global _open_blocks
+    _open_blocks += 1
     try:
         yield
     finally:
-        _steps -= 1
+        _open_blocks -= 1
 
 
 def may_read(values: Tensor) -> bool:
     """Whether Python may look at these values now."""
-    return not torch.compiler.is_compiling() and (values.is_cpu or not _steps)
+    return not torch.compiler.is_compiling() and (values.is_cpu or not _open_blocks)
 
 
 def holds(condition: Tensor, fault: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import combinations
+from itertools import chain, combinations
 from operator import and_
 from typing import Annotated, Any, Final, Literal
 
@@ -23,7 +23,7 @@ def _read_offsets(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         raise InputError(f'expected a list of offsets, such as [[0, 0], [-1, "any"]], not {shorten(repr(value))}')
     offsets = [list(offset) if isinstance(offset, tuple) else as_list(offset) for offset in value]
-    for step in (step for offset in offsets for step in offset):
+    for step in chain.from_iterable(offsets):
         if step != ANY and not (type(step) is int and abs(step) <= _FARTHEST):
             raise InputError(
                 f'each level takes "any" or a whole number up to ±{_FARTHEST:,}, not {shorten(repr(step))}'
@@ -55,15 +55,22 @@ def require_levels(offsets: Sequence[Offset], levels: int) -> None:
         raise InputError(f"these offsets have {len(offsets[0])} levels, and the IDs have {levels}", "offsets")
 
 
+def _fixed_steps(offset: Offset) -> dict[int, int]:
+    """An offset's step on each level where it is not "any"."""
+    return {level: step for level, step in enumerate(offset) if not isinstance(step, str)}
+
+
 def find_offset(offsets: Sequence[Offset], steps: Sequence[Tensor]) -> Tensor:
-    """The number of the offset at which each pair lies, or `len(offsets)` for none. `steps` has each level's."""
+    """The number of the offset at which each pair lies, or `len(offsets)` for none. `steps` is by level."""
     require_levels(offsets, len(steps))
-    matches: dict[tuple[int, int | str], Tensor] = {}
+    matches: dict[tuple[int, int], Tensor] = {}
     found = torch.full_like(steps[0], len(offsets))
     for number, offset in enumerate(offsets):
-        fixed = [(level, step) for level, step in enumerate(offset) if step != ANY]
-        matches |= {(level, step): steps[level] == step for level, step in fixed if (level, step) not in matches}
-        found = found.masked_fill(reduce(and_, (matches[each] for each in fixed)), number)
+        fixed = _fixed_steps(offset).items()
+        for level, step in fixed:
+            if (level, step) not in matches:  # offsets share many steps, and each comparison covers all pairs
+                matches[level, step] = steps[level] == step
+        found = found.masked_fill(reduce(and_, (matches[key] for key in fixed)), number)
     return found
 
 
@@ -71,6 +78,6 @@ def by_fixed_levels(offsets: Sequence[Offset]) -> dict[tuple[int, ...], list[tup
     """Group offsets by the levels on which they have a number, and keep only those numbers."""
     groups: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
     for offset in offsets:
-        fixed = {level: step for level, step in enumerate(offset) if isinstance(step, int)}
+        fixed = _fixed_steps(offset)
         groups.setdefault(tuple(fixed), []).append(tuple(fixed.values()))
     return groups

@@ -22,7 +22,7 @@ class Tokens:
     notes: dict[Any, Tensor] = field(default_factory=dict)
     """(batch, n, ...) for each encoding that takes notes, keyed by that encoding."""
     document: Tensor | None = None
-    """(b, n): a number for each document in a row, whose tokens `index` then counts apart. None if rows have one."""
+    """(b, n): each token's document, within which `index` then counts. None if each row is one document."""
 
     def __len__(self) -> int:
         return self.index.shape[1]
@@ -33,6 +33,7 @@ class Tokens:
         return one_level(self.ids)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
+        """Apply a function to every tensor, notes included."""
         real = None if self.real is None else change(self.real)
         notes = {owner: change(note) for owner, note in self.notes.items()}
         document = None if self.document is None else change(self.document)
@@ -74,20 +75,24 @@ class Tile:
     @property
     def is_own(self) -> Tensor:
         """Whether a key is the query's own token, as (b, queries, keys)."""
-        queries, keys = self.queries, self.keys
-        own = queries.index[:, :, None] == keys.index[:, None, :]
-        if queries.document is not None and keys.document is not None:
-            own = own & (queries.document[:, :, None] == keys.document[:, None, :])
-        return own if keys.real is None else own & keys.real[:, None, :]
+        return self._within_documents(self.queries.index[:, :, None] == self.keys.index[:, None, :])
 
     @property
     def is_sink(self) -> Tensor:
         """Whether each key is a sink, as (b, 1, keys)."""
         return self.keys.index[:, None, :] < self.sinks
 
+    def _within_documents(self, pairs: Tensor) -> Tensor:
+        """Keep those of the (b, queries, keys) pairs whose key is a real token of the query's document."""
+        if self.keys.real is not None:
+            pairs = pairs & self.keys.real[:, None, :]
+        if self.keys.document is not None and self.queries.document is not None:
+            pairs = pairs & (self.keys.document[:, None, :] == self.queries.document[:, :, None])
+        return pairs
+
 
 def one_level(ids: Tensor) -> Tensor:
     """Drop the last axis of (..., levels)."""
     if ids.shape[-1] != 1:
-        raise InputError(f"this encoding reads one ID a token, but the IDs have {ids.shape[-1]} levels")
+        raise InputError(f"this encoding reads one ID per token, but the IDs have {ids.shape[-1]} levels")
     return ids[..., 0]

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import lengthgen as lg
 from lengthgen.attention import backends, plan_attention
 from lengthgen.attention.backends.flex import backend as flex
-from lengthgen.attention.backends.flex.masks import block_mask
+from lengthgen.attention.backends.flex.mods import block_mask
 from lengthgen.encodings.offset_table import OffsetTable
 from tests.support.encodings import build_case
 from tests.support.flex import blocks_by_hand, serve_flex_by_hand

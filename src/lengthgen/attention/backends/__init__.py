@@ -1,5 +1,6 @@
 """The implementations of attention, and the one function that picks among them."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal, Protocol
 
@@ -32,43 +33,25 @@ class Backend(Protocol):
 
 
 def backends_for(device: torch.device, tiling: Tiling | None = None) -> dict[str, Backend]:
-    """Every backend by name, set up for a device, in the order in which "auto" tries them. The last serves all calls.
-
-    This is the only place where attention asks what the device is in order to choose a kernel.
-    """
-    on_cpu, on_cuda = device.type == "cpu", device.type == "cuda"
-
-    def fuses(q: Tensor, v: Tensor) -> bool:
-        return on_cpu or (on_cuda and q.dtype != torch.float64 and max(q.shape[3], v.shape[3]) % 8 == 0)
-
-    return {
-        "flex": FlexBackend(device.type),
-        "dense": DenseBackend(reads_wait=not on_cpu),
-        "tiled": TiledBackend(tiling or (CPU_TILING if on_cpu else GPU_TILING), on_cpu, fuses),
-    }
+    """Every backend by name, set up for a device, in the order in which "auto" tries them. The last serves any call."""
+    kind = device.type
+    if tiling is None:
+        tiling = CPU_TILING if kind == "cpu" else GPU_TILING
+    return {"flex": FlexBackend(kind), "dense": DenseBackend(kind), "tiled": TiledBackend(kind, tiling)}
 
 
 def run_backend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    hooks: Hooks,
-    plan: AttentionPlan,
-    *,
-    name: str = "auto",
-    tiling: Tiling | None = None,
+    q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan, name: BackendName, tiling: Tiling | None
 ) -> Tensor:
-    """Compute attention with the named backend, or for "auto" with the first that suits and serves the call.
-
-    `tiling` replaces the device's own limits on a tile, and never changes the result.
-    """
+    """Compute attention with the named backend, or for "auto" with the first that suits and serves the call."""
     if 0 in (*q.shape[:3], v.shape[3]):
-        return empty_output(q, k, v, hooks.parts, *hooks.notes.values())
+        return empty_output(q, k, v, hooks.parts, hooks.notes.values())
     backends = backends_for(q.device, tiling)
     if name != "auto":
-        if (refusal := backends[name].refusal(q, k, v, hooks, plan)) is not None:
+        refusal = backends[name].refusal(q, k, v, hooks, plan)
+        if refusal is not None:
             raise InputError(f'the "{name}" backend cannot serve this call: {refusal}')
-        with suppress(FlexFault):  # it has warned
+        with suppress(FlexFault):  # the user has been warned, and another backend takes over
             return backends[name].attend(q, k, v, hooks, plan)
     *faster, last = backends.values()
     for backend in faster:
@@ -78,8 +61,8 @@ def run_backend(
     return last.attend(q, k, v, hooks, plan)
 
 
-def empty_output(q: Tensor, k: Tensor, v: Tensor, parts: list[Encoding], *others: Tensor) -> Tensor:
+def empty_output(q: Tensor, k: Tensor, v: Tensor, parts: list[Encoding], others: Iterable[Tensor | None]) -> Tensor:
     """The output of a call with nothing to compute. Its backward pass gives zeros to every input and weight."""
     weights = [torch.atleast_1d(weight) for part in parts for weight in part.parameters()]
-    nothing = sum(x[..., :0].sum().to(q) for x in (q, k, v, *others, *weights))
+    nothing = sum(x[..., :0].sum().to(q) for x in (q, k, v, *others, *weights) if x is not None)
     return q.new_zeros((*q.shape[:3], v.shape[3])) + nothing

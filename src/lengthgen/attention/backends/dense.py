@@ -6,13 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lengthgen.attention.documents import attend_by_document
-from lengthgen.attention.hooks import Hooks, whole_tile
+from lengthgen.attention.documents import run_by_document
+from lengthgen.attention.hooks import Hooks, is_plain, repeat_heads, whole_tile
 from lengthgen.attention.pattern import Pattern, softmax_mask
 from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.precision import like
-from lengthgen.attention.rescoring import rescore
-from lengthgen.attention.rows import attend_rows
+from lengthgen.attention.rows import attend_rows, rescore
 from lengthgen.attention.tile import Tile
 
 MOST_SCORES = 2**28
@@ -21,50 +20,47 @@ MOST_SCORES = 2**28
 class DenseBackend(NamedTuple):
     """Computes attention in the plainest way, in memory that is quadratic in length."""
 
-    reads_wait: bool = False
-    """To read a value is to wait for a device."""
+    device: str
 
     def suits(self, q: Tensor, hooks: Hooks, plan: AttentionPlan) -> bool:
-        """It reads no values, so it serves a training step on a device where tiles with masks would wait for one."""
-        plain = plan.needs_no_mask and not hooks.changes_scores
-        return plan.static and self.reads_wait and not plain and plan.ids_within(hooks.id_span(q.dtype))
+        """Take a static training step on an accelerator, for which tiles with masks would wait to read values."""
+        if not plan.static or self.device == "cpu" or is_plain(hooks, plan):
+            return False
+        return plan.ids_within(hooks.id_span(q.dtype))
 
     def refusal(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> str | None:
-        if (scores := q.shape[:3].numel() * k.shape[2]) > MOST_SCORES:
+        scores = q.shape[:3].numel() * k.shape[2]
+        if scores > MOST_SCORES:
             return f"it would hold {scores:,} scores at once, and its limit is {MOST_SCORES:,}"
         return None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> Tensor:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        k, v = repeat_heads(k, q), repeat_heads(v, q)
         whole = whole_tile(plan, hooks)
         if plan.ids_within(hooks.id_span(q.dtype)):
             return _attend(q, k, v, hooks, plan.pattern, whole)
+        # The encoding cannot take all queries in one tile, so each document, and then each query, gets its own.
         if plan.is_packed:
-            return attend_by_document(
-                q,
-                k,
-                v,
-                hooks.notes,
-                plan,
-                lambda q, k, v, notes, own: self.attend(q, k, v, hooks.with_notes(notes), own),
-            )
-        outputs = []  # the encoding cannot take all queries in one tile, so each gets its own
+            return run_by_document(self.attend, q, k, v, hooks, plan)
+        outputs = []
         for row in range(q.shape[2]):
-            own, past = slice(row, row + 1), slice(plan.offset + row + 1 if hooks.causal else None)
-            tile = replace(whole, queries=whole.queries[own], keys=whole.keys[past])
-            outputs.append(_attend(q[:, :, own], k[:, :, past], v[:, :, past], hooks, plan.pattern, tile))
+            query = slice(row, row + 1)
+            keys = slice(plan.offset + row + 1 if hooks.causal else None)
+            tile = replace(whole, queries=whole.queries[query], keys=whole.keys[keys])
+            outputs.append(_attend(q[:, :, query], k[:, :, keys], v[:, :, keys], hooks, plan.pattern, tile))
         return torch.cat(outputs, 2)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, pattern: Pattern, tile: Tile) -> Tensor:
     """Average the values by the weights of the visible scores."""
-    visible, regions = softmax_mask(pattern, tile), pattern.regions(tile)
+    visible = softmax_mask(pattern, tile)
+    regions = pattern.regions(tile)
     scores = _scores(q, k, hooks, tile, None if regions else visible)
     for region in regions:
         # Keys outside the region borrow a query's ID, so that their unused scores cannot overflow a hook.
-        queries, keys = region.tile.queries, region.tile.keys
-        keys = replace(keys, ids=keys.ids.where(region.covers.any(1)[..., None], queries.ids[:, :1]))
-        scores = _scores(q, k, hooks, replace(region.tile, keys=keys), None).where(region.covers[:, None], scores)
+        ids = region.tile.keys.ids.where(region.covers.any(1)[..., None], region.tile.queries.ids[:, :1])
+        remapped = replace(region.tile, keys=replace(region.tile.keys, ids=ids))
+        scores = _scores(q, k, hooks, remapped, None).where(region.covers[:, None], scores)
     return attend_rows(scores, q, v, visible, tile, hooks)
 
 

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lengthgen.attention.backends.dense import DenseBackend
 from lengthgen.attention.backends.flex.check import CHECKED_TOKENS, disagreement
-from lengthgen.attention.backends.flex.scores import score_function, table_size
-from lengthgen.attention.hooks import Hooks, needs_gradient, whole_tile
+from lengthgen.attention.backends.flex.mods import block_mask, score_mod, table_size
+from lengthgen.attention.hooks import Hooks, is_plain, needs_gradient, whole_tile
+from lengthgen.attention.pattern import name_of
 from lengthgen.attention.plan import AttentionPlan
-from lengthgen.config.registry import built_in_kind
 from lengthgen.errors import InputError, describe, shorten
 
 _LEAST_CHANNELS = 16
@@ -36,9 +35,8 @@ class FlexBackend(NamedTuple):
     device: str
 
     def suits(self, q: Tensor, hooks: Hooks, plan: AttentionPlan) -> bool:
-        """On CUDA it takes what plain SDPA cannot serve. Under a cache each call has other sizes, and few queries."""
-        plain = plan.needs_no_mask and not hooks.changes_scores
-        return self.device == "cuda" and not plain and plan.cache is None
+        """On CUDA, take what plain SDPA cannot serve. Under a cache each call has other sizes, and few queries."""
+        return self.device == "cuda" and plan.cache is None and not is_plain(hooks, plan)
 
     def refusal(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> str | None:
         if self.device not in ("cuda", "cpu"):
@@ -50,22 +48,24 @@ class FlexBackend(NamedTuple):
         return method_refusal(q, hooks, plan)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> Tensor:
-        if (kind := self._kind_of_call(q, k, v, hooks, plan)) not in _SOUND:
-            _judge(kind, _check(q, k, v, hooks, plan))
+        kind = _kind_of_call(q, k, v, hooks, plan)
+        if kind not in _SOUND:
+            _record(kind, _find_fault(q, k, v, hooks, plan))
         if _SOUND[kind]:
             try:
                 return attend_flex(q, k, v, hooks, plan, compiled_kernel(static=plan.static or self.device == "cpu"))
             except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
-                _judge(kind, _raised(error))
+                _record(kind, _raised(error))
         raise FlexFault
 
-    def _kind_of_call(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> Hashable:
-        """All that makes another kernel, the numbers of rows and tokens apart."""
-        sizes = q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3], v.shape[3]
-        gradients = needs_gradient([q, k, v], []), needs_gradient([*hooks.notes.values()], hooks.parts)
-        layout = plan.needs_no_mask, bool(hooks.distance_biases) and plan.consecutive_ids, plan.is_packed
-        whole_check = k.shape[2] >= CHECKED_TOKENS  # a shorter call's check does not vouch for longer ones
-        return sizes, gradients, layout, whole_check, type(plan.pattern), plan.pattern.causal, *map(type, hooks.parts)
+
+def _kind_of_call(q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> Hashable:
+    """All that makes the compiler build another kernel, the numbers of rows and tokens apart."""
+    sizes = q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3], v.shape[3]
+    gradients = needs_gradient([q, k, v], []), needs_gradient([*hooks.notes.values()], hooks.parts)
+    layout = plan.needs_no_mask, bool(hooks.distance_biases) and plan.consecutive_ids, plan.is_packed
+    whole_check = k.shape[2] >= CHECKED_TOKENS  # a shorter call's check does not vouch for longer ones
+    return sizes, gradients, layout, whole_check, type(plan.pattern), plan.pattern.causal, *map(type, hooks.parts)
 
 
 def method_refusal(q: Tensor, hooks: Hooks, plan: AttentionPlan) -> str | None:
@@ -75,12 +75,13 @@ def method_refusal(q: Tensor, hooks: Hooks, plan: AttentionPlan) -> str | None:
         return "it never writes its scores out, which this encoding, this weighting or an observer needs"
     for part in hooks.pair_biases:
         if not part._has_form("pointwise_bias", "pair_bias"):
-            return f'"{built_in_kind(part) or type(part).__name__}" has no `pointwise_bias`'
+            return f'"{name_of(part)}" has no `pointwise_bias`'
     if pattern.uses("allows") or pattern.uses("visible"):
-        return f'the keys of "{built_in_kind(pattern) or type(pattern).__name__}" are not one range for each query'
+        return f'the keys of "{name_of(pattern)}" are not one range for each query'
     if pattern.remaps and (hooks.transforms or hooks.changes_scores):
         return "the pattern shows some keys at other distances than their own, as a window does its sinks"
-    if not plan.ids_within(span := hooks.id_span(q.dtype)):
+    span = hooks.id_span(q.dtype)
+    if not plan.ids_within(span):
         return f"the encoding takes queries that span at most {span:,} IDs at once"
     if hooks.distance_biases and table_size(plan) > _MOST_DISTANCES:
         return f"its table of biases would hold more than {_MOST_DISTANCES:,} distances"
@@ -91,15 +92,16 @@ def attend_flex(
     q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan, kernel: Callable[..., Any]
 ) -> Tensor:
     """Compute attention with `kernel`, which takes the arguments of `flex_attention`."""
-    from lengthgen.attention.backends.flex.masks import block_mask  # FlexAttention takes a second to import
-
-    tile, channels, batch = whole_tile(plan, hooks), v.shape[3], len(q)
-    if hooks.transforms:
+    batch = len(q)
+    channels = v.shape[3]
+    tile = whole_tile(plan, hooks)
+    if hooks.transforms:  # a hook may treat each query head's keys in its own way
         q, k = hooks.transform(q, k.repeat_interleave(q.shape[1] // k.shape[1], 1), tile)
         v = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
-    biased, mask = score_function(q, hooks, plan, tile), plan.shared(("flex", batch), lambda: block_mask(plan, batch))
+    add_biases = score_mod(q, hooks, plan, tile)
+    mask = plan.shared(("flex", batch), lambda: block_mask(plan, batch))
     q, k, v = (pad(x, (0, _LEAST_CHANNELS - x.shape[3])) if x.shape[3] < _LEAST_CHANNELS else x for x in (q, k, v))
-    out = kernel(q, k, v, biased, mask, scale=hooks.scale, enable_gqa=q.shape[1] != k.shape[1])
+    out = kernel(q, k, v, add_biases, mask, scale=hooks.scale, enable_gqa=q.shape[1] != k.shape[1])
     return out if out.shape[3] == channels else out[..., :channels]
 
 
@@ -107,10 +109,11 @@ def attend_flex(
 def compiled_kernel(static: bool) -> Callable[..., Any]:
     """Compile FlexAttention, for each size anew if `static`, and otherwise for all sizes once a second one is seen.
 
-    The CPU's kernel does not compile for sizes that vary. The compiler keeps its records by function, so there are two.
+    The CPU's kernel does not compile for sizes that vary.
     """
     from torch.nn.attention.flex_attention import flex_attention
 
+    # Two equal functions, since the compiler keeps its records by function.
     def fixed(*arguments: Any, **options: Any) -> Any:
         return flex_attention(*arguments, **options)
 
@@ -123,11 +126,10 @@ def compiled_kernel(static: bool) -> Callable[..., Any]:
     return torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS)(kernel)
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> str:
+def _find_fault(q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, plan: AttentionPlan) -> str:
     """Say what is wrong with the kernel on a small call of this kind, or return ""."""
     try:
-        checked = partial(attend_flex, kernel=compiled_kernel(static=True))
-        return disagreement(checked, DenseBackend().attend, (q, k, v), hooks, plan)
+        return disagreement(partial(attend_flex, kernel=compiled_kernel(static=True)), (q, k, v), hooks, plan)
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the compiler raises many kinds
@@ -138,9 +140,9 @@ def _raised(error: Exception) -> str:
     return f"it raised {shorten(describe(error), 300)}"
 
 
-def _judge(kind: Hashable, fault: str) -> None:
+def _record(kind: Hashable, fault: str) -> None:
+    """Note whether the kernel can be trusted with a kind of call, and warn if it cannot."""
     _SOUND[kind] = not fault
     if fault:
-        warnings.warn(
-            f"FlexAttention is not used for this kind of call, and a slower backend is: {fault}", stacklevel=2
-        )
+        message = f"FlexAttention is not used for this kind of call, and a slower backend is: {fault}"
+        warnings.warn(message, stacklevel=2)

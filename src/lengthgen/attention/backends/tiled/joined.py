@@ -28,7 +28,8 @@ class SoftmaxPart(NamedTuple):
 def attend_joined(parts: list[SoftmaxPart], scale: float) -> Tensor:
     """Attend to the visible keys of all parts at once. This runs on a CPU only."""
     fitted = [SoftmaxPart._make([*fit_to_kernel(q, k, v), visible]) for q, k, v, visible in parts]
-    if needs_gradient(tensors := [x for part in fitted for x in part], []):
+    tensors = [x for part in fitted for x in part]  # autograd sees only tensors that are arguments themselves
+    if needs_gradient(tensors, []):
         out = _Joined.apply(scale, *tensors)
     else:
         out, _ = _forward(fitted, scale)
@@ -46,17 +47,20 @@ def _spans(part: SoftmaxPart) -> Iterator[tuple[slice, Tensor | None]]:
 
 def _forward(parts: list[SoftmaxPart], scale: float) -> tuple[Tensor, Tensor]:
     """Return the output, and the logarithm of each softmax's sum."""
-    kernel, outputs, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, [], []
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    outputs, log_sums = [], []
     for part in parts:
         for keys, mask in _spans(part):
             out, log_sum = kernel(part.q, part.k[:, :, keys], part.v[:, :, keys], attn_mask=mask, scale=scale)
-            if mask is not None:
+            if mask is not None:  # a query that sees no key of this span must get no share from it
                 blind = part.visible.view(torch.uint8)[..., keys].amax(-1) == 0
-                out, log_sum = out.masked_fill_(blind[..., None], 0), log_sum.masked_fill_(blind, -math.inf)
+                out.masked_fill_(blind[..., None], 0)
+                log_sum.masked_fill_(blind, -math.inf)
             outputs.append(out)
             log_sums.append(log_sum)
     stacked = torch.stack(log_sums)
-    return (torch.stack(outputs) * stacked.softmax(0)[..., None]).sum(0).to(outputs[0].dtype), stacked.logsumexp(0)
+    shares = stacked.softmax(0)[..., None]
+    return (torch.stack(outputs) * shares).sum(0).to(outputs[0].dtype), stacked.logsumexp(0)
 
 
 def _as_parts(tensors: Sequence[Tensor]) -> list[SoftmaxPart]:
@@ -80,17 +84,18 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (out, log_sum, *tensors), scale = ctx.saved_tensors, ctx.scale
+        out, log_sum, *tensors = ctx.saved_tensors
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
         with torch.autocast("cpu", enabled=False):
             if needs_autograd(gradient):
-                return None, *gradients_by_autograd(lambda *given: _written_out(given, scale), tensors, gradient)
-            gradient, found = gradient.contiguous(), list[Tensor | None]()
+                return None, *gradients_by_autograd(lambda *given: _written_out(given, ctx.scale), tensors, gradient)
+            gradient = gradient.contiguous()
+            gradients: list[Tensor | None] = []
             for part in _as_parts(tensors):
                 by_span = []
                 for keys, mask in _spans(part):
                     q, k, v = part.q, part.k[:, :, keys], part.v[:, :, keys]
-                    by_span.append(kernel(gradient, q, k, v, out, log_sum, 0.0, False, attn_mask=mask, scale=scale))
-                of_q, of_k, of_v = zip(*by_span, strict=True)
-                found += [torch.stack(of_q).sum(0), torch.cat(of_k, 2), torch.cat(of_v, 2), None]
-        return None, *found
+                    by_span.append(kernel(gradient, q, k, v, out, log_sum, 0.0, False, attn_mask=mask, scale=ctx.scale))
+                grad_q, grad_k, grad_v = zip(*by_span, strict=True)
+                gradients += [torch.stack(grad_q).sum(0), torch.cat(grad_k, 2), torch.cat(grad_v, 2), None]
+        return None, *gradients

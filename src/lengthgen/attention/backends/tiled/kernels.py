@@ -13,13 +13,14 @@ from lengthgen.attention.precision import NEGLIGIBLE, widen
 # exp() of a score this far below the row's highest is exactly 0, subnormal numbers included.
 _UNDERFLOW = {torch.float32: 105.0, torch.float64: 746.0}
 _SKIP_STEP = 64
+"""Keys are skipped in multiples of this, so that heads of like reach share one call of the kernel."""
 
 
 class DistanceBias:
     """A (heads, n) table of biases by distance, laid out so that the bias matrix of any tile is a view of it.
 
     With a tile's queries in reverse, each row of the matrix is the row above it shifted by one, so all rows lie in one
-    vector a head: the tile's *line*. The table ends at the distance `size` - 1. `future` is the bias before its start.
+    vector per head: the tile's *line*. The table ends at distance `size` - 1. `future` is the bias before its start.
     """
 
     def __init__(self, table: Tensor, size: int, most_queries: int, future: float) -> None:
@@ -45,9 +46,11 @@ def by_distance(
     if reach is None:
         return kernel(q, k, v, line).flip(2)
     line = line.expand(q.shape[1], -1)
-    outputs, head = [], 0
-    for first, group in groupby(max(keys - queries - far, 0) // _SKIP_STEP * _SKIP_STEP for far in reach):
-        heads = slice(head, head := head + len(list(group)))
+    first_keys = [max(keys - queries - distance, 0) // _SKIP_STEP * _SKIP_STEP for distance in reach]
+    outputs = []
+    heads = slice(0, 0)
+    for first, group in groupby(first_keys):
+        heads = slice(heads.stop, heads.stop + len(list(group)))
         outputs.append(kernel(q[:, heads], k[:, heads, first:], v[:, heads, first:], line[heads, first:]))
     return torch.cat(outputs, 1).flip(2)
 
@@ -61,21 +64,27 @@ def find_reach(q: Tensor, k: Tensor, table: Tensor, scale: float, backward: bool
     """
     if q.shape[2] < _SKIP_STEP:
         return None
-    drop, least = table[:, :1] - table, (NEGLIGIBLE if backward else _UNDERFLOW)[table.dtype]
+    drop = table[:, :1] - table
+    least = NEGLIGIBLE[table.dtype] if backward else _UNDERFLOW[table.dtype]
     if drop.max() < least:
         return None
-    of_q, of_k = (torch.linalg.vector_norm(x, dim=-1, dtype=table.dtype).amax((0, 2)) for x in (q, k))
-    of_k = of_k.repeat_interleave(len(of_q) // len(of_k))
-    limit = 1.01 * (least + 2 * abs(scale) * of_q * of_k)
+    q_norm, k_norm = (torch.linalg.vector_norm(x, dim=-1, dtype=table.dtype).amax((0, 2)) for x in (q, k))
+    k_norm = k_norm.repeat_interleave(len(q_norm) // len(k_norm))
+    limit = 1.01 * (least + 2 * abs(scale) * q_norm * k_norm)
     matters = ~(drop > limit[:, None])  # so that a NaN skips nothing
     return (matters * torch.arange(table.shape[1])).amax(1).tolist()
 
 
+def has_fused_kernel(device: str, q: Tensor, v: Tensor) -> bool:
+    """Whether PyTorch has a fused kernel for these queries and values. Where it has none, it writes all scores out."""
+    return device == "cpu" or (device == "cuda" and q.dtype != torch.float64 and max(q.shape[3], v.shape[3]) % 8 == 0)
+
+
 def fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
     """Call PyTorch's fused kernel, with a 4-D mask or none. `causal` needs as many queries as keys."""
-    channels, (q, k, v) = v.shape[3], fit_to_kernel(q, k, v)
-    out = scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
-    return out if out.shape[3] == channels else out[..., :channels]
+    fitted_q, fitted_k, fitted_v = fit_to_kernel(q, k, v)
+    out = scaled_dot_product_attention(fitted_q, fitted_k, fitted_v, mask, is_causal=causal, scale=scale)
+    return out if out.shape[3] == v.shape[3] else out[..., : v.shape[3]]
 
 
 def with_adjacent_channels(x: Tensor) -> Tensor:

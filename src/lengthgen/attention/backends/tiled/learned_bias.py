@@ -49,60 +49,68 @@ class _LearnedBias(torch.autograd.Function):
                 return *gradients_by_autograd(partial(_written_out, scale=ctx.scale), [q, k, v, line], gradient), None
             blocks = _Blocks(widen(q), widen(k), widen(v), line, ctx.scale)
             blocks.add_all(widen(gradient), widen(out), log_sum)
-        return blocks.of_q.to(q.dtype), blocks.of_k.to(k.dtype), blocks.of_v.to(v.dtype), blocks.of_line, None
+        return blocks.grad_q.to(q.dtype), blocks.grad_k.to(k.dtype), blocks.grad_v.to(v.dtype), blocks.grad_line, None
 
 
 class _Blocks:
     """Adds up the gradients of one tile, block by block. A product adds in place only to a sum that is contiguous."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, line: Tensor, scale: float) -> None:
-        self.q, self.k, self.v, self.scale = q, k, v, scale
+        self.q, self.k, self.v = q, k, v
+        self.scale = scale
         self.line = line * _LOG2_E  # exp2 is faster than exp
-        self.of_q, self.of_k, self.of_v = (x.new_empty(x.shape) for x in (q, k, v))
-        self.of_line = line.new_zeros(line.shape)
+        self.grad_q, self.grad_k, self.grad_v = (x.new_empty(x.shape) for x in (q, k, v))
+        self.grad_line = line.new_zeros(line.shape)
         self.visible_until = int((line != -math.inf).any(0).nonzero().max()) + 1
-        self.room = cache(partial(_Room, q))
+        self.buffers = cache(partial(_Buffers, q))
 
-    def add_all(self, gradient: Tensor, out: Tensor, log_sum: Tensor) -> None:
-        together = torch.get_num_threads()
+    def add_all(self, grad_out: Tensor, out: Tensor, log_sum: Tensor) -> None:
+        together = torch.get_num_threads()  # one head per thread
         for row, head in product(range(len(out)), range(0, out.shape[1], together)):
-            own = row, slice(head, head + together)
-            self._add_heads(own, gradient[own].contiguous(), out[own], log_sum[own])
+            heads = slice(head, head + together)
+            self._add_heads(row, heads, grad_out[row, heads].contiguous(), out[row, heads], log_sum[row, heads])
 
-    def _add_heads(self, own: tuple[int, slice], gradient: Tensor, out: Tensor, log_sum: Tensor) -> None:
+    def _add_heads(self, row: int, heads: slice, grad_out: Tensor, out: Tensor, log_sum: Tensor) -> None:
         """Add the gradients of a few heads of one row."""
-        by_query = self.q[own] * self.scale, gradient, log_sum[..., None] * _LOG2_E, vecdot(gradient, out)[..., None]
-        queries = list(zip(*(x.split(_ROWS, 1) for x in by_query), strict=True))
-        of_queries = [q.new_zeros(q.shape) for q, *_ in queries]
-        bias, of_line = as_matrix(self.line[own[1]], self.k.shape[2])[0], self.of_line[own[1]]
+        mean = vecdot(grad_out, out)[..., None]  # of the weights' gradients, which a softmax's backward pass subtracts
+        by_query = self.q[row, heads] * self.scale, grad_out, log_sum[..., None] * _LOG2_E, mean
+        query_blocks = list(zip(*(x.split(_ROWS, 1) for x in by_query), strict=True))
+        grad_q_blocks = [q.new_zeros(q.shape) for q, *_ in query_blocks]
+        biases = as_matrix(self.line[heads], self.k.shape[2])[0]
+        grad_line = self.grad_line[heads]
         for left in range(0, self.k.shape[2], _COLUMNS):
-            seen = *own, slice(left, left + _COLUMNS)
-            k, k_turned, v_turned = self.k[seen], self.k[seen].mT, self.v[seen].mT
-            of_k, of_v = k.new_zeros(k.shape), k.new_zeros(k.shape)
-            blocks = range(left, self.visible_until, _ROWS), bias[..., seen[2]].split(_ROWS, 1), queries, of_queries
-            for start, own_bias, (q, of_out, log_sum, mean), of_q in zip(*blocks, strict=False):
-                room = self.room(*own_bias.shape)
-                torch.sub(own_bias, log_sum, out=room.weights).baddbmm_(q, k_turned, alpha=_LOG2_E).exp2_()
-                of_v.baddbmm_(room.weights_turned, of_out)
-                torch.bmm(of_out, v_turned, out=room.of_weights).sub_(mean)
-                torch.mul(room.of_weights, room.weights, out=room.of_scores)
-                of_q.baddbmm_(room.of_scores, k, alpha=self.scale)
-                of_k.baddbmm_(room.of_scores_turned, q)
-                of_line.narrow(1, start, room.sheared.shape[2]).add_(room.sheared.sum(1))
-            self.of_k[seen], self.of_v[seen] = of_k, of_v
-        torch.cat(of_queries, 1, out=self.of_q[own])
+            columns = slice(left, left + _COLUMNS)
+            k = self.k[row, heads, columns]
+            k_t, v_t = k.mT, self.v[row, heads, columns].mT
+            grad_k, grad_v = k.new_zeros(k.shape), k.new_zeros(k.shape)
+            # Where each block starts in the line. The blocks after these are hidden by causality.
+            starts = range(left, self.visible_until, _ROWS)
+            blocks = zip(starts, biases[..., columns].split(_ROWS, 1), query_blocks, grad_q_blocks, strict=False)
+            for start, bias, (q, grad_out, log_sum, mean), grad_q in blocks:
+                buffers = self.buffers(*bias.shape)
+                torch.sub(bias, log_sum, out=buffers.weights).baddbmm_(q, k_t, alpha=_LOG2_E).exp2_()
+                grad_v.baddbmm_(buffers.weights_t, grad_out)
+                torch.bmm(grad_out, v_t, out=buffers.grad_weights).sub_(mean)
+                torch.mul(buffers.grad_weights, buffers.weights, out=buffers.grad_scores)
+                grad_q.baddbmm_(buffers.grad_scores, k, alpha=self.scale)
+                grad_k.baddbmm_(buffers.grad_scores_t, q)
+                grad_line.narrow(1, start, buffers.sheared.shape[2]).add_(buffers.sheared.sum(1))
+            self.grad_k[row, heads, columns] = grad_k
+            self.grad_v[row, heads, columns] = grad_v
+        torch.cat(grad_q_blocks, 1, out=self.grad_q[row, heads])
 
 
-class _Room:
+class _Buffers:
     """The memory for one block's weights and gradients, with its views, which all blocks of that shape use."""
 
     def __init__(self, like: Tensor, heads: int, rows: int, columns: int) -> None:
-        self.weights, self.of_weights = like.new_empty((2, heads, rows, columns))
+        self.weights, self.grad_weights = like.new_empty((2, heads, rows, columns))
         padded = like.new_zeros((heads, rows, columns + rows))
-        self.of_scores = padded[..., :columns]
+        self.grad_scores = padded[..., :columns]
         self.sheared = padded.as_strided((heads, rows, columns + rows - 1), (padded.stride(0), padded.stride(1) - 1, 1))
-        """`of_scores` with each row moved one column further right, so that each diagonal is a column."""
-        self.weights_turned, self.of_scores_turned = self.weights.mT, self.of_scores.mT
+        """`grad_scores` with each row moved one column further right, so that each diagonal is a column."""
+        self.weights_t = self.weights.mT
+        self.grad_scores_t = self.grad_scores.mT
 
 
 def _written_out(q: Tensor, k: Tensor, v: Tensor, line: Tensor, scale: float) -> Tensor:

@@ -13,11 +13,10 @@ from lengthgen.attention.backends.tiled.joined import SoftmaxPart, attend_joined
 from lengthgen.attention.backends.tiled.learned_bias import attend_learned
 from lengthgen.attention.backends.tiled.tiles import PlannedTile
 from lengthgen.attention.encoding import Encoding
-from lengthgen.attention.hooks import Hooks, needs_gradient
+from lengthgen.attention.hooks import Hooks, needs_gradient, repeat_heads
 from lengthgen.attention.pattern import Region
 from lengthgen.attention.precision import like, widen
-from lengthgen.attention.rescoring import rescore
-from lengthgen.attention.rows import attend_rows
+from lengthgen.attention.rows import attend_rows, rescore
 from lengthgen.attention.tile import Tile
 
 Annotate = Callable[[Tile], Tile]
@@ -27,11 +26,12 @@ Annotate = Callable[[Tile], Tile]
 class TileScorer:
     """Computes the attention of single tiles for one call. Their tensors are (batch, heads, n, dim)."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, on_cpu: bool, joins: bool) -> None:
-        """With `joins`, regions go through the fused CPU kernel even where a gradient is needed."""
-        self.hooks, self.on_cpu = hooks, on_cpu
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, on_cpu: bool, trains_regions_fused: bool) -> None:
+        self.hooks = hooks
+        self.on_cpu = on_cpu
+        """The fused kernel is PyTorch's CPU one, which takes a strided mask and has no gradient for it."""
         self.backward = needs_gradient([q, k, v, *hooks.notes.values()], hooks.transforms)
-        self.holds_no_scores = on_cpu and not hooks.changes_scores and (joins or not self.backward)
+        self.holds_no_scores = on_cpu and not hooks.changes_scores and (trains_regions_fused or not self.backward)
         """Every tile goes through the fused CPU kernel, regions included, and may be as large as its mask allows."""
         self.reach: list[int] | None = None
         """For each head, the distance past which keys are skipped."""
@@ -40,13 +40,13 @@ class TileScorer:
         self._joined: kernels.DistanceBias | None = None
 
     def needs_no_mask(self, tabulated: bool, long: bool) -> bool:
-        """Whether `attend_unmasked` can honour the hooks. `tabulated` says that distance biases come from a table.
-
-        A learned table has a kernel of its own on a CPU, which pays only for an input that is `long`.
-        """
-        hooks = self.hooks
-        served = tabulated and ((long and self.on_cpu) or not needs_gradient([], hooks.distance_biases))
-        return not (hooks.pair_biases or hooks.needs_scores) and (served or not hooks.distance_biases)
+        """Whether `attend_unmasked` can honour the hooks. `tabulated` says that distance biases come from a table."""
+        if self.hooks.pair_biases or self.hooks.needs_scores:
+            return False
+        if not self.hooks.distance_biases:
+            return True
+        # A learned table has a kernel of its own on a CPU, which pays only for a long input.
+        return tabulated and ((long and self.on_cpu) or not needs_gradient([], self.hooks.distance_biases))
 
     def tabulate(self, size: int, q: Tensor) -> None:
         """Compute each distance bias once, for distances up to `size` - 1. The IDs must be consecutive."""
@@ -68,21 +68,28 @@ class TileScorer:
 
     def attend_unmasked(self, q: Tensor, k: Tensor, v: Tensor, planned: PlannedTile, annotate: Annotate) -> Tensor:
         """Attend through the fused kernel, for calls with no mask but causality and only tabulated biases."""
-        k, v = _ungroup(k, q), _ungroup(v, q)
+        k, v = repeat_heads(k, q), repeat_heads(v, q)
         q, k = self.hooks.transform(q, k, annotate(planned.tile))
-        queries, keys, biases = q.shape[2], k.shape[2], self._joined
+        queries, keys = q.shape[2], k.shape[2]
+        biases = self._joined
         if biases is None:
             if queries in (1, keys) or not self.hooks.causal:
                 return kernels.fused(q, k, v, None, self.hooks.scale, self.hooks.causal and queries > 1)
+            # The kernel's own causal mask fits only a square, so a bias of zeros hides the later keys.
             biases = kernels.DistanceBias(widen(q.new_zeros((1, keys))), keys, queries, -math.inf)
-        return kernels.by_distance(q, k, v, biases.line(queries, keys, planned.ahead), self.reach, self._on_line)
+        line = biases.line(queries, keys, planned.ahead)
+        return kernels.by_distance(q, k, v, line, self.reach, self._attend_with_line)
 
     def attend_masked(self, q: Tensor, k: Tensor, v: Tensor, planned: PlannedTile, annotate: Annotate) -> Tensor:
         """Attend under any pattern and any hooks."""
-        hooks, k, v = self.hooks, _ungroup(k, q), _ungroup(v, q)
-        tile, visible, one_range = annotate(planned.tile), planned.visible(), isinstance(planned.slots, slice)
-        ahead, positional = planned.ahead if one_range else None, hooks.transforms or hooks.changes_scores
-        regions = [Region(annotate(each.tile), each.covers) for each in planned.regions()] if positional else []
+        hooks = self.hooks
+        k, v = repeat_heads(k, q), repeat_heads(v, q)
+        tile = annotate(planned.tile)
+        visible = planned.visible()
+        ahead = planned.ahead if isinstance(planned.slots, slice) else None
+        regions = []
+        if hooks.transforms or hooks.changes_scores:  # otherwise nothing reads the IDs that regions remap
+            regions = [Region(annotate(region.tile), region.covers) for region in planned.regions()]
         if regions and self.holds_no_scores:
             return self._attend_by_region(q, k, v, tile, regions, visible)
         if regions or hooks.needs_scores:
@@ -92,7 +99,8 @@ class TileScorer:
             return attend_rows(scores, q, v, visible, tile, hooks)
 
         q, k = hooks.transform(q, k, tile)
-        if not (biases := [bias for part in hooks.parts for bias in self._biases(part, tile, q, ahead)]):
+        biases = [bias for part in hooks.parts for bias in self._biases(part, tile, q, ahead)]
+        if not biases:
             return self._fused(q, k, v, visible)
         bias = reduce(torch.add, biases)
         del biases  # the terms of a sum are as large as the scores
@@ -102,7 +110,7 @@ class TileScorer:
             return kernels.weigh(self._add_and_mask(hooks.scaled_products(q, k, tile), bias, visible), v)
         return self._fused(q, k, v, bias.where(visible, -math.inf))
 
-    def _on_line(self, q: Tensor, k: Tensor, v: Tensor, line: Tensor) -> Tensor:
+    def _attend_with_line(self, q: Tensor, k: Tensor, v: Tensor, line: Tensor) -> Tensor:
         if line.requires_grad:
             return attend_learned(q, k, v, line, self.hooks.scale)
         return self._fused(q, k, v, kernels.as_matrix(line, k.shape[2]))
@@ -117,23 +125,26 @@ class TileScorer:
     ) -> Tensor:
         """Attend to each region's own keys, and join the results in one softmax. A later region outranks an earlier."""
         parts: list[SoftmaxPart] = []
-        left = visible
-        for region in [*reversed(regions), None]:
-            own = left if region is None else left & region.covers[:, None]
-            if (columns := _columns(own)) is None:
+        remaining = visible
+        for region in [*reversed(regions), None]:  # None stands for the pairs that no region covers
+            pairs = remaining if region is None else remaining & region.covers[:, None]
+            columns = _columns(pairs)
+            if columns is None:
                 continue
-            left = left ^ own
-            seen = tile if region is None else region.tile
-            turned = self.hooks.transform(q, k[:, :, columns], replace(seen, keys=seen.keys[columns]))
-            parts.append(SoftmaxPart(*turned, v[:, :, columns], own[..., columns]))
+            remaining = remaining ^ pairs
+            shown = tile if region is None else region.tile
+            transformed = self.hooks.transform(q, k[:, :, columns], replace(shown, keys=shown.keys[columns]))
+            parts.append(SoftmaxPart(*transformed, v[:, :, columns], pairs[..., columns]))
         return attend_joined(parts, self.hooks.scale)
 
     def _add_and_mask(self, products: Tensor, bias: Tensor, visible: Tensor) -> Tensor:
         """Turn products into scores, in place. Autograd need not see the mask: the softmax gives it no gradient."""
         if torch._C._are_functorch_transforms_active():  # under vmap, the bias may have an axis more
             return (products + bias).masked_fill(~visible, -math.inf)
-        scores, hidden = products.add_(bias), ~visible
-        if (columns := _columns(hidden) if self.on_cpu else slice(None)) is not None:
+        scores = products.add_(bias)
+        hidden = ~visible
+        columns = _columns(hidden) if self.on_cpu else slice(None)  # to find the columns would wait for a GPU
+        if columns is not None:
             scores.detach()[..., columns].masked_fill_(hidden[..., columns], -math.inf)
         return scores
 
@@ -148,18 +159,18 @@ class TileScorer:
 
     def _remap(self, scores: Tensor, q: Tensor, k: Tensor, region: Region) -> Tensor:
         """Replace the scores that a region covers by those under its own IDs."""
-        if (columns := _columns(region.covers)) is None:
+        columns = _columns(region.covers)
+        if columns is None:
             return scores
-        start, stop = columns.start, columns.stop
-        tile = replace(region.tile, keys=region.tile.keys[start:stop])
-        remapped = self._scores(q, k[:, :, start:stop], tile, ahead=None, visible=None)
-        merged = remapped.where(region.covers[:, None, :, start:stop], scores[..., start:stop])
-        return scores.slice_scatter(merged, -1, start, stop)
+        tile = replace(region.tile, keys=region.tile.keys[columns])
+        remapped = self._scores(q, k[:, :, columns], tile, ahead=None, visible=None)
+        merged = remapped.where(region.covers[:, None, :, columns], scores[..., columns])
+        return scores.slice_scatter(merged, -1, columns.start, columns.stop)
 
     def _biases(self, part: Encoding, tile: Tile, q: Tensor, ahead: int | None) -> list[Tensor]:
         """What one encoding adds to a tile's scores.
 
-        A table serves only keys that are one range of slots, of which `ahead` follow the last query. Others have None.
+        `ahead` counts the keys after the last query. It is None unless the keys are one range, as a table needs.
         """
         biases = []
         if ahead is not None and part in self._tables:
@@ -181,14 +192,12 @@ def _columns(pairs: Tensor) -> slice | None:
 
 def _look_up_bias(hooks: Hooks, part: Encoding, distance: Tensor, q: Tensor) -> Tensor:
     """Call the hook once for each distance, however many pairs share it."""
-    low, high = 0 if hooks.causal else int(distance.min()), int(distance.max())
-    if high - low < distance.numel():
-        values, rows = torch.arange(low, high + 1, device=distance.device), distance - low if low else distance
+    low = 0 if hooks.causal else int(distance.min())
+    high = int(distance.max())
+    if high - low < distance.numel():  # a range is then no longer than the pairs, and needs no sorting
+        values = torch.arange(low, high + 1, device=distance.device)
+        rows = distance - low if low else distance
     else:
         values, rows = distance.unique(return_inverse=True)
     table = hooks.bias_at(part, values, q)
     return table.index_select(1, rows.flatten()).unflatten(1, distance.shape).transpose(0, 1)
-
-
-def _ungroup(x: Tensor, q: Tensor) -> Tensor:
-    return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)

@@ -54,6 +54,8 @@ def put(target: Tensor, rows: slice, piece: Tensor) -> Tensor:
 
 
 class _Put(torch.autograd.Function):
+    """Writes a piece into a tensor. The backward pass hands the whole gradient on, where PyTorch would copy it."""
+
     @staticmethod
     def forward(ctx: Any, target: Tensor, rows: slice, piece: Tensor) -> Tensor:
         ctx.rows = rows
@@ -67,10 +69,13 @@ class _Put(torch.autograd.Function):
 
 
 class _Take(torch.autograd.Function):
+    """Returns the next link of the chain, and a piece. The backward pass adds the piece's gradient to the link's."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, slots: Slots) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.slots, ctx.shape = slots, values.shape
+        ctx.slots = slots
+        ctx.shape = values.shape
         return values.view_as(values), select(values, slots)
 
     @staticmethod

@@ -1,9 +1,9 @@
 """Cuts a plan's attention matrix into tiles of queries, each with only the keys that it can need."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.tile import Tile
 from lengthgen.devices import send
 
-_BYTES_A_LISTED_KEY = 32
+_BYTES_PER_LISTED_KEY = 32
 """A gathered tile holds the slot, the index and the IDs of each key, where a mask holds one byte."""
 
 
@@ -50,39 +50,36 @@ class RowLimits(NamedTuple):
     """A tile with as many queries as keys may be of any size, since the fused causal kernel tiles by itself."""
 
 
+@dataclass
 class PlannedTile:
     """One tile: which queries and keys it takes, and its mask."""
 
-    def __init__(
-        self, pattern: Pattern, rows: Slots, slots: Slots, tile: Tile, listed: Tensor | None = None, ahead: int = 0
-    ) -> None:
-        self.rows, self.slots, self.tile = rows, slots, tile
-        self.ahead = ahead
-        """The keys that follow its last query."""
-        self._pattern = pattern
-        self._listed = listed
-        """False on the filler in a list of keys."""
-        self._kept: dict[str, Any] | None = None
-
-    def keep_masks(self) -> Self:
-        """Keep the mask and the regions for later layers. To do so for all tiles of a long input would be quadratic."""
-        self._kept = {}
-        return self
+    pattern: Pattern
+    rows: Slots
+    slots: Slots
+    tile: Tile
+    listed: Tensor | None = None
+    """False on the filler in a list of keys."""
+    ahead: int = 0
+    """The keys that follow the last query."""
+    shared: bool = False
+    """The mask and the regions are kept for later layers. For all tiles of a long input that would be quadratic."""
+    _visible: Tensor | None = None
+    _regions: list[Region] | None = None
 
     def visible(self) -> Tensor:
         """The pairs that enter the softmax, as (b, 1, queries, keys)."""
-        return self._get("visible", lambda: softmax_mask(self._pattern, self.tile, self._listed))
+        visible = softmax_mask(self.pattern, self.tile, self.listed) if self._visible is None else self._visible
+        if self.shared:
+            self._visible = visible
+        return visible
 
     def regions(self) -> list[Region]:
         """The parts of the tile in which the pattern remaps distances."""
-        return self._get("regions", lambda: self._pattern.regions(self.tile))
-
-    def _get(self, name: str, make: Callable[[], Any]) -> Any:
-        if self._kept is None:
-            return make()
-        if name not in self._kept:
-            self._kept[name] = make()
-        return self._kept[name]
+        regions = self.pattern.regions(self.tile) if self._regions is None else self._regions
+        if self.shared:
+            self._regions = regions
+        return regions
 
 
 class Tiles(NamedTuple):
@@ -98,62 +95,72 @@ def ranged_tiles(plan: AttentionPlan, limits: RowLimits, tiling: Tiling) -> Tile
     """Cut tiles whose queries share one range of keys, plus the sinks."""
     ranges = plan.shared(limits, lambda: list(_cut_ranges(plan, limits)))
     pairs = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in ranges)
-    each = (_ranged_tile(plan, rows, keys) for rows, keys in ranges)
+    each: Iterable[PlannedTile] = (_ranged_tile(plan, rows, keys) for rows, keys in ranges)
     mask_rows = max(plan.keys.index.shape[0], plan.keys.ids.shape[0])
     if mask_rows * (pairs + len(plan.queries) * plan.pattern.sinks) <= tiling.values:
-        return Tiles(_keep(plan, ("ranged", limits), each), len(ranges), pairs)
+        each = _share(plan, ("ranged", limits), each)
     return Tiles(each, len(ranges), pairs)
 
 
 def gathered_tiles(plan: AttentionPlan, candidates: Candidates, batch: int, step: int, tiling: Tiling) -> Tiles:
     """Cut tiles of `step` queries, in which each query is a row of its own, with its own few keys."""
     count = len(plan.queries)
-    starts, pairs = range(0, count, step), count * candidates.width
-    each = (_gathered_tile(plan, candidates, batch, slice(start, min(start + step, count))) for start in starts)
-    if batch * pairs * _BYTES_A_LISTED_KEY <= tiling.values:
-        return Tiles(_keep(plan, ("gathered", batch, step), each), len(starts), pairs)
-    return Tiles(each, len(starts), pairs)
+    ranges = [slice(start, min(start + step, count)) for start in range(0, count, step)]
+    pairs = count * candidates.width
+    each: Iterable[PlannedTile] = (_gathered_tile(plan, candidates, batch, rows) for rows in ranges)
+    if batch * pairs * _BYTES_PER_LISTED_KEY <= tiling.values:
+        each = _share(plan, ("gathered", batch, step), each)
+    return Tiles(each, len(ranges), pairs)
 
 
 def widest_range(plan: AttentionPlan, rows: int) -> int:
     """An upper bound on the keys in the range of any tile of at most `rows` queries."""
-    keys, firsts = len(plan.keys), plan.first_slots
-    if firsts is None or keys <= rows:
+    keys = len(plan.keys)
+    if plan.first_slots is None or keys <= rows:
         return keys
     own = np.arange(plan.offset, keys)
-    lasts = own if plan.pattern.causal else plan.last_slots
-    return keys if lasts is None else min(int((own - firsts).max() + (lasts - own).max()) + rows, keys)
+    ends = own + 1 if plan.pattern.causal else plan.end_slots
+    if ends is None:
+        return keys
+    behind = (own - plan.first_slots).max()
+    ahead = (ends - 1 - own).max()
+    return min(int(behind + ahead) + rows, keys)
 
 
-def _keep(plan: AttentionPlan, key: Hashable, each: Iterable[PlannedTile]) -> list[PlannedTile]:
+def _share(plan: AttentionPlan, key: Hashable, each: Iterable[PlannedTile]) -> list[PlannedTile]:
     """Keep these tiles with their masks in the plan, unless an earlier layer has done so."""
-    return plan.shared(key, lambda: [tile.keep_masks() for tile in each])
+    kept = plan.shared(key, lambda: list(each))
+    for tile in kept:
+        tile.shared = True
+    return kept
 
 
 def _cut_ranges(plan: AttentionPlan, limits: RowLimits) -> Iterator[tuple[slice, slice]]:
     """Yield each tile's queries, and the range of its keys."""
-    count, offset, firsts, start = len(plan.queries), plan.offset, plan.first_slots, 0
-
-    def first_key(rows: int) -> int:
-        return 0 if firsts is None else int(firsts[start : start + rows].min())
-
-    def end_key(rows: int) -> int:
-        if plan.pattern.causal:
-            return offset + start + rows
-        return len(plan.keys) if plan.last_slots is None else int(plan.last_slots[start : start + rows].max()) + 1
-
+    count = len(plan.queries)
+    start = 0
     while start < count:
         rows = min(limits.rows, count - start)
-        if limits.square and offset + start == 0:
+        slot = plan.offset + start
+        if limits.square and slot == 0:
             rows = count
         elif limits.pairs is not None:
-            rows = min(rows, max(limits.pairs // (end_key(rows) - first_key(rows)), 1))
+            keys = _key_range(plan, start, start + rows)
+            rows = min(rows, max(limits.pairs // (keys.stop - keys.start), 1))
         if limits.id_span is not None and rows > 1:
-            ids = plan.host.ids[:, offset + start : offset + start + rows]
+            ids = plan.host.ids[:, slot : slot + rows]
             within = (ids - ids[:, :1]).abs().amax((0, 2)) <= limits.id_span
-            rows = int(within.cumprod(0).sum())
-        yield slice(start, start + rows), slice(first_key(rows), end_key(rows))
+            rows = int(within.cumprod(0).sum())  # up to the first query that lies too far
+        yield slice(start, start + rows), _key_range(plan, start, start + rows)
         start += rows
+
+
+def _key_range(plan: AttentionPlan, start: int, stop: int) -> slice:
+    """The slots that the queries from `start` to `stop` can need, sinks apart."""
+    first = 0 if plan.first_slots is None else int(plan.first_slots[start:stop].min())
+    if plan.pattern.causal:
+        return slice(first, plan.offset + stop)
+    return slice(first, len(plan.keys) if plan.end_slots is None else int(plan.end_slots[start:stop].max()))
 
 
 def _ranged_tile(plan: AttentionPlan, rows: slice, keys: slice) -> PlannedTile:
@@ -161,8 +168,10 @@ def _ranged_tile(plan: AttentionPlan, rows: slice, keys: slice) -> PlannedTile:
     if rows.stop - rows.start == len(plan.queries) and keys.start == 0:
         return PlannedTile(plan.pattern, rows, keys, whole)
     slots: Slots = keys
-    if (sinks := plan.sink_slots) is not None and len(early := sinks[sinks < keys.start]):
-        slots = send(torch.cat([early, torch.arange(keys.start, keys.stop, device="cpu")]), whole.keys.index.device)
+    if plan.sink_slots is not None:
+        sinks = plan.sink_slots[plan.sink_slots < keys.start]
+        if len(sinks):
+            slots = send(torch.cat([sinks, torch.arange(keys.start, keys.stop, device="cpu")]), whole.keys.index.device)
     tile = Tile(whole.queries[rows], whole.keys[slots], whole.sinks, whole.length)
     return PlannedTile(plan.pattern, rows, slots, tile, ahead=keys.stop - plan.offset - rows.stop)
 
@@ -172,10 +181,10 @@ def _gathered_tile(plan: AttentionPlan, candidates: Candidates, batch: int, rows
     listed = candidates.slots(rows).expand(batch, -1, -1)
     own = torch.arange(rows.start, rows.stop, device=listed.device)[None, :, None].expand(batch, -1, -1)
     filled = listed >= 0
-    slots, length = listed.where(filled, own + plan.offset), whole.length
+    slots = listed.where(filled, own + plan.offset)  # the filler points at the query's own token, and is masked
+    length = whole.length
     if length is not None and len(length) > 1:
         length = length.repeat_interleave(rows.stop - rows.start)
-    queries, keys = whole.queries.map(partial(select, slots=own)), whole.keys.map(partial(select, slots=slots))
-    return PlannedTile(
-        plan.pattern, own, slots, Tile(queries, keys, whole.sinks, length), filled.flatten(0, 1)[:, None]
-    )
+    queries = whole.queries.map(partial(select, slots=own))
+    tile = Tile(queries, whole.keys.map(partial(select, slots=slots)), whole.sinks, length)
+    return PlannedTile(plan.pattern, own, slots, tile, listed=filled.flatten(0, 1)[:, None])

@@ -17,13 +17,17 @@ _NUMBERS = count(secrets.randbits(62))
 
 def new_handle(target: object) -> Tensor:
     """Make a tensor that names `target` while that lives. A plain number would need one graph for each object."""
-    _OBJECTS[number := next(_NUMBERS)] = target
+    number = next(_NUMBERS)
+    _OBJECTS[number] = target
     with torch.inference_mode(False):  # a backward pass may have to keep it
         return torch.tensor(number, device="cpu")
 
 
-def resolve(handle: Tensor) -> Any:
-    """Return the object that a handle names."""
-    if (target := _OBJECTS.get(int(handle))) is None:
+def resolve(handle: Tensor | None) -> Any:
+    """Return the object that a handle names, or None for no handle."""
+    if handle is None:
+        return None
+    target = _OBJECTS.get(int(handle))
+    if target is None:
         raise InputError("a compiled call of attention needs its encoding and its pattern until its backward pass")
     return target

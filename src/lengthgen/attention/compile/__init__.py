@@ -1,0 +1,1 @@
+"""What attention needs in order to run under `torch.compile`."""

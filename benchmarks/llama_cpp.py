@@ -22,12 +22,15 @@ from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.probe.passages import select
 
-MODEL, TRAINED, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 256, 1024
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRAINED = 256
+LENGTH = 1024
 
 
 def write_gguf(model, tokenizer, file):
     """Write the original model in float32. llama.cpp turns adjacent channels, so queries and keys are reordered."""
-    config, writer = model.config, gguf.GGUFWriter(file, "llama")
+    config = model.config
+    writer = gguf.GGUFWriter(file, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -43,9 +46,9 @@ def write_gguf(model, tokenizer, file):
     writer.add_add_bos_token(False)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
-        turned = name.endswith(("q_proj.weight", "k_proj.weight"))
-        rows = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2) if turned else weight
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), rows.numpy())
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -58,14 +61,15 @@ def main(program, scratch):
     plain = HFTokenizer(tokenizer.backend_tokenizer)
     text = plain.decode(select("sample", "text", plain, 3 * LENGTH, 1).documents[0][0].tokens.tolist())
     (scratch / "text.txt").write_text(text, "utf-8")
-    tokens, half, rows = torch.tensor([tokenizer.encode(text)[:LENGTH]]), LENGTH // 2, []
+    tokens = torch.tensor([tokenizer.encode(text)[:LENGTH]])
+    half = LENGTH // 2  # llama.cpp scores only the second half of a chunk
+    rows = []
     for method in ("stock", "linear", "ntk", "dynamic", "yarn"):
         sizes = ["--length", str(LENGTH), "--train-length", str(TRAINED)]
         printed, _ = lengthgen("export", MODEL, method, *sizes, "--out", str(scratch / method))
         files = ["--model", scratch / "model.gguf", "--file", scratch / "text.txt", "--chunks", "1"]
-        done = subprocess.run(
-            [program, *files, *shlex.split(printed.splitlines()[-1])], capture_output=True, text=True, check=True
-        )
+        flags = shlex.split(printed.splitlines()[-1])
+        done = subprocess.run([program, *files, *flags], capture_output=True, text=True, check=True)
         theirs = float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
         logits = AutoModelForCausalLM.from_pretrained(scratch / method, dtype=torch.float32)(tokens).logits[0]
         ours = torch.nn.functional.cross_entropy(logits[half:-1], tokens[0, half + 1 :]).exp()

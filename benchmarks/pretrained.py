@@ -51,7 +51,7 @@ def memory():
 
 def generation():
     names = ("stock", "window", "blockwise", "sinks", "lm-infinite")
-    header = ["MB at 2 windows", "MB at 20", "tokens a second", "likeliest tokens as without a cache"]
+    header = ["MB at 2 windows", "MB at 20", "tokens per second", "likeliest tokens as without a cache"]
     print_table([f"A window of {WINDOW}", *header], [[name, in_new_process("--generate", name)] for name in names])
 
 
@@ -59,7 +59,9 @@ def generate(method):
     """Sample 20 windows of text, and print the cells of its row. Greedy text would soon repeat itself."""
     model, prompt = load(15)
     model.generation_config.eos_token_id = None
-    count, likeliest, sizes = 20 * WINDOW, [], []
+    count = 20 * WINDOW
+    likeliest = []
+    sizes = []
 
     def watch(_, scores):
         likeliest.append(int(scores.argmax()))
@@ -78,15 +80,18 @@ def generate(method):
 
 def agreement():
     model, tokens = load(8192)
-    stock, rows = model.config.rope_parameters, []
-    for name, entry in {
+    stock = model.config.rope_parameters
+    entries = {
         "stock": {},
         "linear": {"rope_type": "linear", "factor": 4.0},
         "dynamic": {"rope_type": "dynamic", "factor": 1.0},
         "yarn": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048},
-    }.items():
+    }
+    rows = []
+    for name, entry in entries.items():
         built = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, rope_parameters=stock | entry)
-        ours, theirs = loss(model, tokens, name, 256), loss(built, tokens, None, 256)
+        ours = loss(model, tokens, name, 256)
+        theirs = loss(built, tokens, None, 256)
         rows.append([name, f"{ours:.4f}", f"{abs(ours - theirs):.1e}"])
     print_table(["8,192 tokens", "loss", "off the model built with that config"], rows)
 

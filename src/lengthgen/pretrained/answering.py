@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,9 @@ from torch import Tensor
 from lengthgen.pretrained.methods import ExtensionMethod
 from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.pretrained.self_check import SelfCheck
-from lengthgen.pretrained.stepping import step
 
 _PIECE = 1024
-"""The most tokens that are added to a cache at once. Their mask has a cell for each of them and each key."""
+"""The most tokens that are added to a cache at once. Their mask has one cell per token and key."""
 
 
 class Request(NamedTuple):
@@ -33,63 +33,61 @@ class Replies(NamedTuple):
     cache_bytes: int
 
 
-class _Held(NamedTuple):
+class _CachedContext(NamedTuple):
     method: ExtensionMethod
     tokens: list[int]
     cache: Any
 
 
 class ContextReader:
-    """Decodes each answer from a copy of the context's cache. It can keep that cache for a longer context."""
+    """Decodes each answer from a copy of the context's cache. The cache can be kept for a longer context."""
 
     def __init__(self, check: SelfCheck, ends: Sequence[int]) -> None:
-        self.check, self.ends = check, set(ends)
-        self._held: _Held | None = None
+        self.check = check
+        self.ends = set(ends)
+        self._kept: _CachedContext | None = None
 
     @torch.no_grad()
     def ask(self, method: ExtensionMethod, context: list[int], requests: list[Request], keep: bool) -> Replies:
-        held, self._held = self._held, None
-        if held is not None and (held.method is not method or held.tokens != context[: len(held.tokens)]):
-            held = None
-        longest = len(context) + max(len(each.ending) + each.budget for each in requests)
-        resumes, outputs, seconds, size = self.check.resumes and bool(context), [], list[float](), 0
+        kept = self._kept
+        self._kept = None  # a failure would leave its cache half extended
+        if kept is not None and (kept.method is not method or kept.tokens != context[: len(kept.tokens)]):
+            kept = None
+        longest = len(context) + max(len(request.ending) + request.budget for request in requests)
+        shares_cache = self.check.resumes and bool(context)
         with HFPredictor(self.check, method).in_force(longest):
-            shared = self._read(context, held) if resumes else None
-            del held
-            for request in requests:
-                known = len(context) * resumes
-                output, cache = self._decode(context + request.ending, known, copy.deepcopy(shared), request, seconds)
-                outputs.append(output)
-                size = max(size, _bytes_of(cache))
-                del cache
-        if keep and resumes:
-            self._held = _Held(method, context, shared)
-        return Replies(outputs, seconds, size)
+            cache = self._read(context, kept) if shares_cache else None
+            replies = [self._decode(context, copy.deepcopy(cache), request) for request in requests]
+        if keep and shares_cache:
+            self._kept = _CachedContext(method, context, cache)
+        outputs, seconds, sizes = zip(*replies, strict=True)
+        return Replies(list(outputs), list(chain(*seconds)), max(sizes))
 
-    def _step(self, tokens: list[int], cache: Any) -> tuple[Tensor, Any]:
-        return step(self.check.model, self.check.tokens.new_tensor([tokens]), cache)
+    def _read(self, context: list[int], kept: _CachedContext | None) -> Any:
+        """Return the cache of the context. Only the tokens that `kept` lacks are read."""
+        if kept is None:
+            return self.check.step(context, None)[1]
+        for start in range(len(kept.tokens), len(context), _PIECE):
+            self.check.step(context[start : start + _PIECE], kept.cache)
+        return kept.cache
 
-    def _read(self, context: list[int], held: _Held | None) -> Any:
-        if held is None:
-            return self._step(context, None)[1]
-        for start in range(len(held.tokens), len(context), _PIECE):
-            self._step(context[start : start + _PIECE], held.cache)
-        return held.cache
-
-    def _decode(
-        self, prompt: list[int], known: int, cache: Any, request: Request, seconds: list[float]
-    ) -> tuple[list[int], Any]:
-        """`cache` holds the first `known` tokens. A model that keeps none reads everything again at each step."""
+    def _decode(self, context: list[int], cache: Any, request: Request) -> tuple[list[int], list[float], int]:
+        """Return the output, the seconds of each step after the prompt's, and the bytes of the final cache."""
+        prompt = context + request.ending
+        cached = len(context)
         output: list[int] = []
+        seconds = []
         while len(output) < request.budget and not request.is_done(output):
             started = time.perf_counter()
-            logits, cache = self._step((prompt + output)[known:], cache)
-            token, known = int(logits.argmax()), 0 if cache is None else len(prompt) + len(output)
-            seconds += [time.perf_counter() - started] * bool(output)
+            tokens = prompt + output
+            logits, cache = self.check.step(tokens if cache is None else tokens[cached:], cache)
+            cached = len(tokens)
+            token = int(logits.argmax())
+            seconds.append(time.perf_counter() - started)
             if token in self.ends:
                 break
             output.append(token)
-        return output, cache
+        return output, seconds[1:], _bytes_of(cache)
 
 
 def _bytes_of(cache: Any) -> int:

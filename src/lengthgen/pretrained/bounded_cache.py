@@ -7,32 +7,35 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from lengthgen.pretrained.model_info import GLOBAL, UnsupportedError
-from lengthgen.pretrained.override import AttentionOverride, needed_slots
+from lengthgen.pretrained.model_info import GLOBAL, UnsupportedError, cache_among
+from lengthgen.pretrained.override import AttentionOverride, needed_slots, positions_of
 
 
-def bound(given: dict[str, Any], override: AttentionOverride, config: Any) -> None:
+def bound_cache(given: dict[str, Any], override: AttentionOverride, config: Any) -> None:
     """Shrink the cache among the arguments of a pass.
 
-    That is done before a pass and not after it, so that assisted decoding can take back the tokens of the last one.
+    This runs before a pass and not after it, so that assisted decoding can take back the tokens of the last pass.
     """
-    cache = next((value for value in given.values() if isinstance(value, DynamicCache)), None)
-    mask = given.get("attention_mask")
-    if cache is None or not override.pattern.uses("earliest") or not (mask is None or getattr(mask, "ndim", 0) == 2):
+    cache = cache_among(given.values())
+    if not isinstance(cache, DynamicCache) or not override.pattern.uses("earliest"):
         return
-    spared = [kind != GLOBAL for kind in config.layer_types] if override.spares_local_layers else None
-    places = [place for place, layer in enumerate(cache.layers) if _can_bound(layer) and not (spared and spared[place])]
+    mask = given.get("attention_mask")
+    if mask is not None and getattr(mask, "ndim", 0) != 2:
+        return
+    places = [place for place, layer in enumerate(cache.layers) if _can_bound(layer)]
+    if override.spares_local_layers:
+        places = [place for place in places if config.layer_types[place] == GLOBAL]
     if not places:
         return
     past = cache.layers[places[0]].get_seq_length()
     real = torch.ones(1, past, dtype=torch.bool) if mask is None else mask[:, :past].bool().cpu()
-    needed = needed_slots(override.pattern, (real.cumsum(1) - 1).where(real, -1))
+    needed = needed_slots(override.pattern, positions_of(real))
     for place in places:
         # A layer with a window of its own stays as it is until ours proves to be the smaller.
         if not isinstance(cache.layers[place], _BoundedLayer) and len(needed) < past:
             cache.layers[place] = _BoundedLayer(cache.layers[place])
-        if isinstance(layer := cache.layers[place], _BoundedLayer):
-            layer.keep(needed)
+        if isinstance(cache.layers[place], _BoundedLayer):
+            cache.layers[place].keep(needed)
 
 
 def _can_bound(layer: Any) -> bool:
@@ -52,27 +55,33 @@ class _BoundedLayer(DynamicLayer):
         self.__dict__.update(vars(layer))
         self.seen = layer.get_seq_length()
         self.slots = torch.arange(self.seen)
-        """The place of each key that it holds, among all that it has seen."""
+        """The place of each key that is held, among all the keys seen."""
 
     def get_seq_length(self) -> int:
         return self.seen
 
     def update(self, key_states: Tensor, *others: Any, **options: Any) -> Any:
-        start, self.seen = self.seen, self.seen + key_states.shape[-2]
-        self.slots = torch.cat([self.slots, torch.arange(start, self.seen)])
+        count = key_states.shape[-2]
+        self.slots = torch.cat([self.slots, torch.arange(self.seen, self.seen + count)])
+        self.seen += count
         return super().update(key_states, *others, **options)
 
     def keep(self, slots: Tensor) -> None:
-        if len(places := torch.isin(self.slots, slots).nonzero()[:, 0]) < len(slots):
+        places = torch.isin(self.slots, slots).nonzero()[:, 0]
+        if len(places) < len(slots):
             raise UnsupportedError("this cache has dropped tokens that are needed again. Start a new one.")
         if len(places) < len(self.slots):
-            self.slots, places = slots, places.to(self.keys.device)
-            self.keys, self.values = self.keys.index_select(-2, places), self.values.index_select(-2, places)
+            self.slots = slots
+            places = places.to(self.keys.device)
+            self.keys = self.keys.index_select(-2, places)
+            self.values = self.values.index_select(-2, places)
 
     def crop(self, tokens: int) -> None:
-        """Take back as many tokens as a negative number says, or all after a positive one."""
+        """Keep the first `tokens` tokens if that is positive, or else drop the last `-tokens`."""
         self.seen = min(self.seen, tokens) if tokens > 0 else max(self.seen + tokens, 0)
         self.keep(self.slots[self.slots < self.seen])
 
     def reset(self) -> None:
-        self.seen, self.slots, self.is_initialized = 0, self.slots[:0], False
+        self.seen = 0
+        self.slots = self.slots[:0]
+        self.is_initialized = False

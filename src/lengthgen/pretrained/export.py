@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from lengthgen.errors import InputError, require_extra
-from lengthgen.pretrained.configs import config_changes, require_config_form, save_extended
+from lengthgen.pretrained.configs import changed_config, config_changes, require_config_form
 from lengthgen.pretrained.extension import apply, call_options, choose_method
 from lengthgen.pretrained.loading import load_config, load_pretrained, processor_files
 from lengthgen.pretrained.methods import ExtensionMethod, WindowExtension
 from lengthgen.pretrained.model_info import UnsupportedError, causal_model
-from lengthgen.pretrained.self_check import SelfCheck
+from lengthgen.pretrained.self_check import SelfCheck, centred
 from lengthgen.pretrained.snippets import generation_code
 
-_SPREAD_TOKENS, _MOST_TOKENS, _COMPARED = 256, 4096, 64
+_SPREAD_TOKENS = 256
+_MOST_TOKENS = 4096
+_COMPARED_TOKENS = 64
 
 
 class MismatchError(Exception):
@@ -30,13 +32,13 @@ class Export(NamedTuple):
 
     method: ExtensionMethod
     original: Any
-    """The config that it was made from."""
+    """The config of the model before the export."""
     changes: dict[str, Any]
-    """To that of the text."""
+    """The changes to its text config."""
     last_position: int
-    """The farthest that the check reached."""
+    """The farthest position that the check reached."""
     difference: float
-    """The largest between a logit of the folder's and that of `extend`."""
+    """The largest difference between a logit of the saved model and that of `extend`."""
 
 
 def export(
@@ -46,40 +48,45 @@ def export(
     require_extra("transformers", "hf", "a pretrained model")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists, and is not an empty folder. Choose another --out.")
-    config, out = load_config(name, trust_code), out.resolve()
+    out = out.resolve()
+    config = load_config(name, trust_code)
     kind, method = choose_method(config, table, length, train_length)
     try:
         require_config_form(method)  # before the weights are fetched
         model, tokenizer = load_pretrained(name, device, "auto", trust_code)
-        changes = config_changes(method, check := SelfCheck(causal_model(model)))
+        check = SelfCheck(causal_model(model))
+        changes = config_changes(method, check)
     except UnsupportedError as error:
         raise InputError(
             f'"{kind}" cannot be exported: {error}. Where it applies, run it from Python instead:\n\n'
             + generation_code(kind, call_options(method, config))
         ) from error
+
     tried = _within_reach(method)
-    inputs, tolerance = _inputs(check, tried), check.tolerance
+    inputs = _inputs(check, tried)
+    tolerance = check.tolerance
     stock = _logits(model, inputs)
     with ExitStack() as undo:
         apply(tried, check, undo)
         wanted = _logits(model, inputs)
+
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-        save_extended(model, model.save_pretrained, changes, folder := Path(scratch) / "model")
+        folder = Path(scratch) / "model"
+        model.config = changed_config(model.config, changes)
+        model.save_pretrained(folder)
         tokenizer.model_max_length = max(tokenizer.model_max_length, method.length)
         tokenizer.save_pretrained(folder)
-        for file, path in processor_files(name).items() if config.get_text_config() is not config else ():
+        for file, path in processor_files(name, config).items():
             shutil.copyfile(path, folder / file)
-        del model, check
+        del model, check  # two copies may not fit in memory
+
         saved = load_pretrained(str(folder), device, "auto", trust_code)[0]
         text = saved.config.get_text_config()
         if tried is not method and text.sliding_window == changes.get("sliding_window", 0):
             text.sliding_window = min(text.sliding_window, tried.config.size)
         found = _logits(saved, inputs)
-        off, size = (found - wanted).norm(), wanted.norm()
-        # Rounding must also be small beside what the method changes, or a folder without it could pass.
-        if not off <= min(tolerance * size, max((stock - wanted).norm() / 4, tolerance / 5 * size)):
-            raise MismatchError(f"the saved model's logits are {off / size:.1%} from those of `extend`")
+        _require_match(found, wanted, stock, tolerance)
         if out.exists():  # it may be the working folder, which must stay
             for path in folder.iterdir():
                 shutil.move(path, out)
@@ -88,10 +95,21 @@ def export(
     return Export(method, config, changes, int(inputs["position_ids"].max()) + 1, float((found - wanted).abs().max()))
 
 
+def _require_match(found: Tensor, wanted: Tensor, stock: Tensor, tolerance: float) -> None:
+    size = wanted.norm()
+    error = (found - wanted).norm()
+    effect = (stock - wanted).norm()
+    # The error must also be small beside the method's effect, or a folder without the method could pass.
+    allowed = min(tolerance * size, max(effect / 4, tolerance / 5 * size))
+    if not error <= allowed:  # NaN fails too
+        raise MismatchError(f"the saved model's logits are {error / size:.1%} from those of `extend`")
+
+
 def _within_reach(method: ExtensionMethod) -> ExtensionMethod:
-    """The method to check. A window that the check's tokens would not pass is narrowed, on both sides."""
-    if type(method) is WindowExtension and method.config.size + _COMPARED > _MOST_TOKENS:
-        return WindowExtension(WindowExtension.Config(size=_SPREAD_TOKENS - _COMPARED), method.trained, method.length)
+    """The method to check. A window that is too wide for the check is narrowed, in the saved model too."""
+    if type(method) is WindowExtension and method.config.size + _COMPARED_TOKENS > _MOST_TOKENS:
+        narrow = WindowExtension.Config(size=_SPREAD_TOKENS - _COMPARED_TOKENS)
+        return WindowExtension(narrow, method.trained, method.length)
     return method
 
 
@@ -100,7 +118,7 @@ def _inputs(check: SelfCheck, method: ExtensionMethod) -> dict[str, Tensor]:
     if method.scaling() is not None:
         positions = torch.linspace(0, method.length - 1, min(method.length, _SPREAD_TOKENS), dtype=torch.float64).long()
     elif method.pattern() is not None:
-        positions = torch.arange(method.config.size + _COMPARED)
+        positions = torch.arange(method.config.size + _COMPARED_TOKENS)
     else:
         positions = torch.arange(check.tokens.shape[1])
     picks = torch.randint(check.tokens.shape[1], (len(positions),), generator=torch.Generator().manual_seed(0))
@@ -110,5 +128,4 @@ def _inputs(check: SelfCheck, method: ExtensionMethod) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    logits = model(**inputs, use_cache=False, logits_to_keep=_COMPARED).logits.float()
-    return logits - logits.mean(-1, keepdim=True)
+    return centred(model(**inputs, use_cache=False, logits_to_keep=_COMPARED_TOKENS).logits)

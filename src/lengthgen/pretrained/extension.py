@@ -3,7 +3,8 @@
 import warnings
 from contextlib import ExitStack
 from functools import partial
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
+from unittest.mock import patch
 
 import torch
 from pydantic import Field
@@ -11,11 +12,10 @@ from pydantic import Field
 from lengthgen.config.registry import as_table
 from lengthgen.config.spec import Length, Spec
 from lengthgen.errors import InputError, require_extra
-from lengthgen.pretrained.configs import config_changes, save_extended, save_with_warning
+from lengthgen.pretrained.configs import changed_config, config_changes
 from lengthgen.pretrained.methods import EXTENSIONS, ExtensionMethod
 from lengthgen.pretrained.model_info import UnsupportedError, causal_model, claimed_length, own_window
 from lengthgen.pretrained.override import AttentionOverride
-from lengthgen.pretrained.patching import shadow
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.pretrained.snippets import call_text
 
@@ -31,7 +31,8 @@ class Extension:
     """Keeps a method in force on a model. As a context manager it gives the model, and undoes the method on exit."""
 
     def __init__(self, model: Any, settings: dict[str, Any], undo: ExitStack) -> None:
-        self._model, self._undo = model, undo
+        self._model = model
+        self._undo = undo
         self.settings = settings
         """The method's options, with the defaults filled in."""
 
@@ -51,32 +52,34 @@ def extend(
     """Extend the context of a Hugging Face causal language model, from now until `undo()` or the end of `with`.
 
     Args:
-        model: From `AutoModelForCausalLM`. One that fails a self-check is refused and left unchanged.
+        model: From `AutoModelForCausalLM`. A model that fails a self-check is refused and left unchanged.
         method: A name from `lengthgen list extensions`, or a table with `kind`.
         length: The most tokens expected, prompt and output together. The method's defaults follow from it.
-        train_length: The tokens that the model was trained on. By default what its config claims.
+        train_length: The length that the model was trained on. By default the length that its config claims.
         options: The method's options.
     """
     require_extra("transformers", "hf", "`extend`")
-    check = SelfCheck(inner := causal_model(model))
+    inner = causal_model(model)
     if _MARK in vars(inner):
         raise InputError(f'this model is already extended by "{vars(inner)[_MARK]}". Undo that first.')
     name, chosen = choose_method(inner.config, as_table(method) | options, length, train_length)
+    check = SelfCheck(inner)
+    try:
+        try_out(chosen, check)
+    except UnsupportedError as error:
+        raise UnsupportedError(f'"{name}" cannot be applied to {type(inner).__name__}: {error}') from error
     with ExitStack() as undo:
-        try:
-            try_out(chosen, check)
-        except UnsupportedError as error:
-            raise UnsupportedError(f'"{name}" cannot be applied to {type(inner).__name__}: {error}') from error
         _keep_on_saving(model, name, chosen, check, undo)
         if chosen.depends_on_length:
             watch = _LengthWatch(name, chosen.length)
-            undo.callback(check.body.register_forward_pre_hook(watch, with_kwargs=True).remove)
+            undo.enter_context(check.body.register_forward_pre_hook(watch, with_kwargs=True))
         apply(chosen, check, undo)
-        shadow(inner, _MARK, name, undo)
+        undo.enter_context(patch.object(inner, _MARK, name, create=True))
         # Compiled code does not notice new hooks, or that they have gone.
         torch.compiler.reset()
         undo.callback(torch.compiler.reset)
-        if note := redundancy(chosen, inner):
+        note = redundancy(chosen, inner)
+        if note:
             warnings.warn(f'"{name}" changes nothing: {note}', stacklevel=2)
         return Extension(model, chosen.config.model_dump(), undo.pop_all())
 
@@ -87,7 +90,8 @@ def choose_method(
     """Build a method for a model with this config, and return it with its name."""
     choice = EXTENSIONS.choose(table)
     lengths = _Lengths.read({"length": length, "train_length": train_length})
-    if (trained := lengths.train_length or claimed_length(config)) is None:
+    trained = lengths.train_length or claimed_length(config)
+    if trained is None:
         raise InputError(f"this {type(config).__name__} gives no trained length; pass it", "train_length")
     return choice.kind, choice.build(trained, lengths.length)
 
@@ -95,7 +99,9 @@ def choose_method(
 def call_options(method: ExtensionMethod, config: Any) -> dict[str, Any]:
     """The keywords with which `extend` applies a method to a model with this config."""
     options = {"length": method.length} | method.config.model_dump()
-    return options | ({"train_length": method.trained} if method.trained != claimed_length(config) else {})
+    if method.trained != claimed_length(config):
+        options["train_length"] = method.trained
+    return options
 
 
 def _keep_on_saving(model: Any, name: str, method: ExtensionMethod, check: SelfCheck, undo: ExitStack) -> None:
@@ -105,7 +111,8 @@ def _keep_on_saving(model: Any, name: str, method: ExtensionMethod, check: SelfC
     def warn(owner: Any, reason: object) -> None:
         call = call_text(name, call_options(method, inner.config))
         warning = f'"{name}" is not saved with the model: {reason}. After loading it, call {call}.'
-        shadow(owner, "save_pretrained", partial(save_with_warning, owner.save_pretrained, warning), undo)
+        save = partial(_save_with_warning, owner.save_pretrained, warning)
+        undo.enter_context(patch.object(owner, "save_pretrained", save))
 
     if model is not inner and hasattr(type(model), "save_pretrained") and type(method) is not ExtensionMethod:
         warn(model, "an adapter has no config for it")
@@ -114,22 +121,36 @@ def _keep_on_saving(model: Any, name: str, method: ExtensionMethod, check: SelfC
     except UnsupportedError as error:
         warn(inner, error)
     else:
-        shadow(inner, "save_pretrained", partial(save_extended, inner, inner.save_pretrained, changes), undo)
+        save = partial(_save_with_changes, inner, inner.save_pretrained, changes)
+        undo.enter_context(patch.object(inner, "save_pretrained", save))
+
+
+def _save_with_changes(model: Any, save: Any, changes: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+    with patch.object(model, "config", changed_config(model.config, changes)):
+        return save(*arguments, **options)
+
+
+def _save_with_warning(save: Any, warning: str, *arguments: Any, **options: Any) -> Any:
+    warnings.warn(warning, stacklevel=2)
+    return save(*arguments, **options)
 
 
 class _LengthWatch:
     """Warns once of an input that is longer than the method was set for."""
 
     def __init__(self, name: str, length: int) -> None:
-        self.name, self.length, self.warned = name, length, False
+        self.name = name
+        self.length = length
+        self.warned = False
 
     def __call__(self, _: Any, arguments: Any, given: dict[str, Any]) -> None:
         if self.warned:
             return
         new = next(x for x in (*arguments, given.get("input_ids"), given.get("inputs_embeds")) if x is not None)
         tokens = new.shape[1] + sum(int(x.get_seq_length()) for x in given.values() if hasattr(x, "get_seq_length"))
-        if tokens > self.length and getattr(mask := given.get("attention_mask"), "ndim", 0) == 2:
-            tokens = int(cast(torch.Tensor, mask).sum(1).max())
+        mask: Any = given.get("attention_mask")
+        if tokens > self.length and getattr(mask, "ndim", 0) == 2:
+            tokens = int(mask.sum(1).max())  # padding does not count
         if tokens > self.length:
             self.warned = True
             warnings.warn(
@@ -144,16 +165,20 @@ def apply(method: ExtensionMethod, check: SelfCheck, undo: ExitStack) -> Attenti
 
     A scaling takes nothing over, so the model keeps its own kernels and cache.
     """
-    if (kept := method.kept()) is not None:
+    kept = method.kept()
+    if kept is not None:
         from lengthgen.pretrained.truncation import truncate  # it imports transformers
 
-        _ = check.truncation
-        truncate(check.body, *kept, undo)
-    if method.scaling() is not None and (rotary := check.rotary) and not method.leaves_alone(method.length):
-        rotary.scale(method, undo)
-    if (pattern := method.pattern()) is None:
+        truncate(check.truncatable_body, *kept, undo)
+    if method.scaling() is not None:
+        rotary = check.rotary  # a model without RoPE is refused even where the scaling would change nothing
+        if not method.leaves_alone(method.length):
+            rotary.scale(method, undo)
+    pattern = method.pattern()
+    if pattern is None:
         return None
-    check.connect(override := AttentionOverride(pattern, check.rotation, method.trained, method.log_n), undo)
+    override = AttentionOverride(pattern, check.rotation, method.trained, method.log_n)
+    check.connect(override, undo)
     return override
 
 
@@ -164,7 +189,7 @@ def try_out(method: ExtensionMethod, check: SelfCheck) -> None:
 
 
 def redundancy(method: ExtensionMethod, model: Any) -> str | None:
-    """Why the method has nothing to do on this model, if so."""
+    """The reason why the method has nothing to do on this model, or None."""
     window = own_window(model.config)
     if window is None or method.pattern() is None or method.log_n or not method.leaves_alone(window):
         return None

@@ -20,7 +20,7 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 
 
 class _Source(NamedTuple):
-    """Where a model's weights are: a folder or a name on the hub, and the same for a LoRA adapter on top of those."""
+    """Where a model's weights are: a folder or a name on the hub. A LoRA adapter has a place of its own."""
 
     model: str
     adapter: str | None = None
@@ -29,7 +29,8 @@ class _Source(NamedTuple):
 def load_config(name: str, trust_code: bool) -> Any:
     from transformers import AutoConfig
 
-    with _explained(source := _locate(name).model):
+    source = _locate(name).model
+    with _explained(source):
         return AutoConfig.from_pretrained(source, trust_remote_code=trust_code)
 
 
@@ -37,33 +38,44 @@ def load_pretrained(name: str, device: str, dtype: str, trust_code: bool) -> tup
     """Load a model and its tokenizer. An adapter is merged into the model that it was trained on."""
     import transformers
 
-    config, (source, adapter) = load_config(name, trust_code), _locate(name)
-    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    loader = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    config = load_config(name, trust_code)
+    source, adapter = _locate(name)
+    loader = transformers.AutoModelForImageTextToText if _is_multimodal(config) else transformers.AutoModelForCausalLM
     with _explained(source):
-        has_own = adapter and transformers.utils.has_file(adapter, "tokenizer_config.json")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            adapter if has_own else source, trust_remote_code=trust_code
-        )
+        adapter_has_tokenizer = adapter and transformers.utils.has_file(adapter, "tokenizer_config.json")
+        tokenizer_source = adapter if adapter_has_tokenizer else source
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_source, trust_remote_code=trust_code)
         model, report = loader.from_pretrained(
             source, config=config, dtype=DTYPES[dtype], trust_remote_code=trust_code, output_loading_info=True
         )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f'"{source}" is not a whole causal language model: it has no weights for {missing[0]}')
+    missing = report["missing_keys"]
+    if missing:
+        raise InputError(f'"{source}" is not a whole causal language model: it has no weights for {min(missing)}')
     if len(tokenizer.encode("A short sentence.", add_special_tokens=False)) < 2:
         raise InputError(f'"{name}" has no usable tokenizer. Save one beside the model with save_pretrained.')
-    if is_multimodal and not tokenizer.chat_template and (file := processor_files(name).get(_TEMPLATE)):
-        tokenizer.chat_template = read_json(file)["chat_template"]
+    if not tokenizer.chat_template:
+        file = processor_files(name, config).get(_TEMPLATE)
+        if file:
+            tokenizer.chat_template = read_json(file)["chat_template"]
     if adapter:
         model = _merged(model, adapter)
     return model.to(device).eval().requires_grad_(False), tokenizer
 
 
-def processor_files(name: str) -> dict[str, Path]:
-    """The files with which a multimodal model prepares its inputs, by name."""
+def _is_multimodal(config: Any) -> bool:
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def processor_files(name: str, config: Any) -> dict[str, Path]:
+    """The files with which a multimodal model prepares its inputs, by name. A text model has none."""
     from transformers.utils import cached_file
 
-    with _explained(source := _locate(name).model):
+    if not _is_multimodal(config):
+        return {}
+    source = _locate(name).model
+    with _explained(source):
         found = {n: cached_file(source, n, _raise_exceptions_for_missing_entries=False) for n in _PROCESSOR_FILES}
     return {file: Path(path) for file, path in found.items() if path}
 
@@ -73,7 +85,7 @@ def _merged(model: Any, adapter: str) -> Any:
     from peft import PeftModel
 
     with _explained(adapter), warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing adapter keys")  # it would go on with those untrained
+        warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on with those weights untrained
         return PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
 
 
@@ -82,14 +94,16 @@ def _locate(name: str) -> _Source:
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    if (folder := Path(name).expanduser()).exists():
+    folder = Path(name).expanduser()
+    if folder.exists():
         if not any((folder / file).is_file() for file in ("config.json", "adapter_config.json")):
             raise InputError(f"{name} is not a model's folder: it holds no config.json")
         name = str(folder)
     elif not _HUB_NAME.fullmatch(name):
         raise InputError(f"{name} is neither a folder nor a model's name, such as EleutherAI/pythia-70m")
     with _explained(name):
-        if (file := find_adapter_config_file(name)) is None:
+        file = find_adapter_config_file(name)
+        if file is None:
             return _Source(name)
         base = str(read_json(Path(file))["base_model_name_or_path"])
     if (folder / "config.json").is_file():  # transformers would add the adapter by itself, unmerged
@@ -109,14 +123,17 @@ def _explained(name: str) -> Iterator[None]:
 
 def _cause(error: BaseException, local: bool) -> str:
     """Say why a model did not load. A refused download arrives wrapped in other errors, with its status last."""
-    chain = [error]
-    while (below := chain[-1].__cause__ or chain[-1].__context__) is not None and below not in chain:
-        chain.append(below)
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
     if "trust_remote_code" in str(error):
         return "it brings code of its own, and loading it runs that code. If you trust it, pass --trust-code."
     if "Unrecognized configuration class" in str(error):
         return "it is not a causal language model"
-    statuses = [status for link in chain if (status := getattr(getattr(link, "response", None), "status_code", None))]
+    responses = [getattr(link, "response", None) for link in chain]
+    statuses = [response.status_code for response in responses if getattr(response, "status_code", None)]
     if statuses and not local:
         return (
             f"there is no such folder, and the hub answered {statuses[-1]}. Check the name; "

@@ -25,18 +25,19 @@ class ExtensionMethod:
     """Every layer attends to the whole input."""
     log_n: ClassVar[bool] = False
     depends_on_length: ClassVar[bool] = False
-    """Its settings serve only up to the target length."""
+    """The settings serve only up to the target length."""
 
     def __init__(self, config: Spec, trained: int, length: int) -> None:
-        self.trained, self.length = trained, length
-        self.config = config
+        self.trained = trained
+        self.length = length
+        self.config = config  # `defaults` reads the options that were given
         self.config = config.defaults(**self.defaults())
 
     def defaults(self) -> dict[str, Any]:
         return {}
 
     def scaling(self) -> dict[str, Any] | None:
-        """The RoPE scaling that it applies."""
+        """The RoPE scaling that the method applies."""
         return None
 
     def pattern(self) -> Pattern | None:
@@ -44,7 +45,7 @@ class ExtensionMethod:
         return None
 
     def kept(self) -> tuple[int, int] | None:
-        """How many tokens are left and how many of those are the input's first, or None if it cuts nothing."""
+        """For a method that cuts its input: how many tokens it keeps, and how many of them come from the start."""
         return None
 
     def leaves_alone(self, tokens: int) -> bool:
@@ -55,31 +56,32 @@ class ExtensionMethod:
         """The settings to use when an input is known to have this length."""
         return self
 
-    def held(self) -> "ExtensionMethod":
-        """The method that does to every input what `extend` does under this one."""
+    def static_form(self) -> "ExtensionMethod":
+        """A method whose settings ignore the input's length, and that equals this method under `extend`."""
         return self
 
     def rope_parameters(self, stock: dict[str, Any], channels: int) -> dict[str, Any] | None:
-        """The config entry with which transformers does the same on top of the `stock` one, if there is one."""
+        """The config entry with which transformers applies the method on top of the `stock` entry, or None."""
         return None
 
 
 class TruncateExtension(ExtensionMethod):
-    """Gives the model only the last tokens. What cannot beat this has extended nothing."""
+    """Gives the model only the last tokens. This is the baseline that an extension must beat."""
 
     class Config(Spec):
         size: Count | None = None
         """Tokens kept. By default the trained length."""
         first: Natural = 0
-        """How many of them are the input's first. `probe` takes 1 where the tokenizer adds BOS."""
+        """How many of the kept tokens come from the input's start. `probe` uses 1 if the tokenizer adds BOS."""
 
     stored_as = "Truncate"
     sees_all = False
 
     def defaults(self) -> dict[str, Any]:
-        if self.config.first >= (self.config.size or self.trained):
-            raise InputError(f"must be below the {self.config.size or self.trained:,} tokens kept", "first")
-        return {"size": self.trained}
+        size = self.config.size or self.trained
+        if self.config.first >= size:
+            raise InputError(f"must be below the {size:,} tokens kept", "first")
+        return {"size": size}
 
     def kept(self) -> tuple[int, int]:
         return self.config.size, self.config.first
@@ -93,7 +95,7 @@ class LinearExtension(ExtensionMethod):
 
     class Config(Spec):
         factor: Factor | None = None
-        """By default the target length over the trained length, at least 1."""
+        """How far the context is stretched. By default the target length over the trained length, at least 1."""
 
     stored_as = "Linear"
     kind = "linear"
@@ -146,14 +148,14 @@ class DynamicExtension(LinearExtension):
     def for_input(self, tokens: int) -> Self:
         return type(self)(self.config, self.trained, tokens)
 
-    def held(self) -> ExtensionMethod:
+    def static_form(self) -> ExtensionMethod:
         factor = 1 + self.config.factor * max(self.length / self.trained - 1, 0)
         return NtkExtension(NtkExtension.Config(factor=factor), self.trained, self.length)
 
     def rope_parameters(self, stock: dict[str, Any], channels: int) -> dict[str, Any] | None:
-        return (
-            stock | {"rope_type": "dynamic", "factor": self.config.factor} if stock["rope_type"] == "default" else None
-        )
+        if stock["rope_type"] != "default":
+            return None
+        return stock | {"rope_type": "dynamic", "factor": self.config.factor}
 
 
 class YarnExtension(LinearExtension):
@@ -161,9 +163,9 @@ class YarnExtension(LinearExtension):
 
     class Config(LinearExtension.Config):
         beta_fast: Positive = 32.0
-        """Pairs that turn more often than this in the trained length are kept."""
+        """Channel pairs that make more turns than this within the trained length keep their frequency."""
         beta_slow: Positive = 1.0
-        """Pairs that turn less often than this are interpolated in full."""
+        """Channel pairs that make fewer turns than this within the trained length are interpolated in full."""
 
     stored_as = "Yarn"
     kind = "yarn"
@@ -176,7 +178,7 @@ class YarnExtension(LinearExtension):
         if stock["rope_type"] != "yarn" or not stock.get("factor"):
             return None
         entry = stock | self.config.model_dump(exclude_defaults=True) | {"factor": stock["factor"] * self.config.factor}
-        if stock.get("attention_factor"):
+        if stock.get("attention_factor"):  # YaRN's gain grows as 1 + 0.1 ln(factor)
             entry["attention_factor"] *= (10 + math.log(entry["factor"])) / (10 + math.log(stock["factor"]))
         return entry
 
@@ -186,7 +188,7 @@ class WindowExtension(ExtensionMethod):
 
     class Config(Spec):
         size: Count | None = None
-        """Tokens seen. By default the trained length."""
+        """Tokens in the window. By default the trained length."""
 
     stored_as = "Window"
     sees_all = False
@@ -206,7 +208,7 @@ class BlockwiseExtension(ExtensionMethod):
 
     class Config(Spec):
         block: Count | None = None
-        """Tokens a block. By default half the trained length."""
+        """Tokens per block. By default half the trained length."""
 
     stored_as = "Blockwise"
     sees_all = False
@@ -226,9 +228,9 @@ class SinksExtension(WindowExtension):
 
     class Config(Spec):
         size: Count | None = None
-        """Recent tokens seen. By default the trained length less the sinks."""
+        """Tokens in the window. By default the trained length minus the sinks."""
         sinks: Natural = 4
-        """First tokens that stay visible."""
+        """How many tokens at the start stay visible."""
 
     stored_as = "Sinks"
 
@@ -244,7 +246,7 @@ class LmInfiniteExtension(WindowExtension):
 
     class Config(WindowExtension.Config):
         sinks: Natural = 10
-        """First tokens that stay visible."""
+        """How many tokens at the start stay visible."""
 
     stored_as = "LmInfinite"
 
@@ -259,7 +261,7 @@ class SelfExtendExtension(ExtensionMethod):
         window: Count | None = None
         """Distances below this are exact. By default a quarter of the trained length."""
         group: Count | None = None
-        """Tokens a group. By default the fewest that reach twice the target length."""
+        """Tokens per group. By default the fewest with which the model reaches twice the target length."""
 
     stored_as = "SelfExtend"
     depends_on_length = True
@@ -268,7 +270,8 @@ class SelfExtendExtension(ExtensionMethod):
         window = self.config.window or max(self.trained // 4, 1)
         if window >= self.trained:
             raise InputError(f"must be below the trained length of {self.trained:,}", "window")
-        return {"window": window, "group": max(-(-(2 * self.length - window) // (self.trained - window)), 1)}
+        group = math.ceil((2 * self.length - window) / (self.trained - window))
+        return {"window": window, "group": max(group, 1)}
 
     def pattern(self) -> Pattern:
         return remaps.GroupedPattern(self.config.window, self.config.group)
@@ -310,9 +313,10 @@ class DualChunkExtension(ExtensionMethod):
 
     def defaults(self) -> dict[str, Any]:
         size = self.config.size or self.trained * 3 // 4
-        if (self.trained // 8 if self.config.window is None else self.config.window) >= size:
+        window = self.trained // 8 if self.config.window is None else self.config.window
+        if window >= size:
             raise InputError(f"must be below the size of {size:,}", "window")
-        return {"size": size, "window": self.trained // 8}
+        return {"size": size, "window": window}
 
     def pattern(self) -> Pattern:
         return remaps.DualChunkPattern(self.config.size, self.config.window)

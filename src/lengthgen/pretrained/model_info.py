@@ -1,13 +1,17 @@
-"""What a model's config and modules say about its positions."""
+"""What a model's config and modules say about its positions.
 
+Torch is imported only where it is used, since a probe's report needs this module and must start fast.
+"""
+
+from collections.abc import Iterable
 from typing import Any
-
-from torch import nn
 
 from lengthgen.errors import InputError
 
 GLOBAL = "full_attention"
 """transformers' name for the kind of layer that sees the whole input."""
+CACHE_KEYS = ("cache", "past_key_values")
+"""The names that the cache has in one release of transformers or another."""
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
 
 
@@ -37,8 +41,8 @@ def global_rope(config: Any) -> dict[str, Any]:
     return dict(parameters.get(GLOBAL, parameters) or {})
 
 
-def transformers_models(model: nn.Module) -> list[Any]:
-    """A module and its parts, as far as they are models of transformers, the outermost first."""
+def transformers_models(model: Any) -> list[Any]:
+    """The transformers models among a module and its parts, the outermost first."""
     from transformers import PreTrainedModel
 
     return [part for part in model.modules() if isinstance(part, PreTrainedModel)]
@@ -52,7 +56,10 @@ def text_decoder(model: Any) -> Any:
 
 def table_rows(model: Any) -> int | None:
     """The longest input of a model with a learned table of positions. Some tables have two spare rows."""
-    claimed, tokens = claimed_length(model.config), model.get_input_embeddings()
+    from torch import nn
+
+    claimed = claimed_length(model.config)
+    tokens = model.get_input_embeddings()
     parts = text_decoder(model).modules()
     tables = [part for part in parts if isinstance(part, nn.Embedding) and part.weight is not tokens.weight]
     return claimed if claimed and any(0 <= table.num_embeddings - claimed <= 2 for table in tables) else None
@@ -60,11 +67,21 @@ def table_rows(model: Any) -> int | None:
 
 def causal_model(model: Any) -> Any:
     """The causal language model itself, without a wrapper such as that of `torch.compile` or of peft."""
-    if not (isinstance(model, nn.Module) and (found := transformers_models(model))):
+    from torch import nn
+
+    found = transformers_models(model) if isinstance(model, nn.Module) else []
+    if not found:
         raise InputError(f"expected a model from transformers' AutoModelForCausalLM, not a {type(model).__name__}")
     if found[0].get_output_embeddings() is None or getattr(found[0].config, "is_encoder_decoder", False):
         raise UnsupportedError(f"{type(found[0]).__name__} is not a causal language model with its output layer")
     return found[0]
+
+
+def cache_among(values: Iterable[Any]) -> Any:
+    """The cache among the arguments or the outputs of a pass, or None."""
+    from transformers import Cache
+
+    return next((value for value in values if isinstance(value, Cache)), None)
 
 
 def own_window(config: Any) -> int | None:
@@ -77,6 +94,7 @@ def own_window(config: Any) -> int | None:
 def attention_layers(config: Any) -> int | None:
     """How many layers have attention. A hybrid model has others too, such as convolutions."""
     config = config.get_text_config()
-    if kinds := getattr(config, "layer_types", None):
+    kinds = getattr(config, "layer_types", None)
+    if kinds:
         return sum(("attention" in kind and "linear" not in kind) or "hybrid" in kind for kind in kinds)
     return getattr(config, "num_hidden_layers", None)

@@ -30,7 +30,7 @@ _CAUSAL = CausalPattern(Pattern.Config())
 
 
 class LayerMask(NamedTuple):
-    """What stands in for a dense mask."""
+    """Stands in for a dense mask, whose size would be quadratic in the length."""
 
     positions: Tensor
     """(batch, keys), and -1 on padding."""
@@ -39,13 +39,15 @@ class LayerMask(NamedTuple):
     chunked: bool
 
     def pack(self) -> Tensor:
-        """Write it as (batch, 1, 2, keys), since transformers hands on any 4-D tensor untouched."""
+        """Write the mask as (batch, 1, 2, keys), since transformers hands on any 4-D tensor untouched."""
         reach = torch.full_like(self.positions, -self.reach if self.chunked else self.reach)
         return torch.stack([self.positions, reach], 1)[:, None]
 
     @staticmethod
     def unpack(mask: Tensor) -> "LayerMask":
-        return LayerMask((mask := mask.cpu())[:, 0, 0], abs(reach := int(mask[0, 0, 1, 0])), reach < 0)
+        mask = mask.cpu()
+        reach = int(mask[0, 0, 1, 0])
+        return LayerMask(mask[:, 0, 0], abs(reach), chunked=reach < 0)
 
 
 class OwnRotation(NamedTuple):
@@ -62,11 +64,18 @@ class _Call(NamedTuple):
 
     plan: AttentionPlan
     extended: bool
+    """False for local layers that the extension spares."""
     stage: int
+    """The length whose frequencies apply, as `RotaryModule.stage` gives it."""
+
+
+def positions_of(real: Tensor) -> Tensor:
+    """Number each row's real tokens from 0, and give padding -1."""
+    return (real.cumsum(1) - 1).where(real, -1)
 
 
 def needed_slots(pattern: Pattern, positions: Tensor) -> Tensor:
-    """The slots of the tokens that a later one can see in any row. `positions` are as in `LayerMask`."""
+    """The slots of the tokens that a later token can see in any row. `positions` are as in `LayerMask`."""
     earliest = pattern.earliest(positions.amax(1, keepdim=True) + 1)
     needed = (positions >= (0 if earliest is None else earliest)) | (positions < pattern.sinks)
     return (needed & (positions >= 0)).any(0).nonzero()[:, 0]
@@ -93,12 +102,14 @@ class AttentionOverride:
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
         """Compute one layer's attention. Layers that are given one mask share its plan while the mask lives."""
-        calls, held = self._calls.setdefault(mask, {}), min(k.shape[2], mask.shape[3])
-        if (key := (held, q.device)) not in calls:
-            calls[key] = self._plan(LayerMask.unpack(mask), held, q)
-        call, shape = calls[key], Shape(q.shape[1], q.shape[3], q.shape[1] * q.shape[3])
+        held = min(k.shape[2], mask.shape[3])
+        calls = self._calls.setdefault(mask, {})
+        if (held, q.device) not in calls:
+            calls[held, q.device] = self._plan(LayerMask.unpack(mask), held, q)
+        call = calls[held, q.device]
+        shape = Shape(q.shape[1], q.shape[3], q.shape[1] * q.shape[3])
         turns = self.rotation is not None and module in self.rotation.layers
-        encoding = self._encoding(shape, call.stage * turns, call.extended, options.get("softcap"))
+        encoding = self._encoding(shape, call.stage if turns else 0, call.extended, options.get("softcap"))
         k, v = (x[:, :, :held].to(q.dtype) for x in (k, v))  # a static cache has unused room after these
         weighting = None if options.get("s_aux") is None else _LearnedSinks(shape, options["s_aux"])
         observer = None if self.observers is None else next(self.observers)
@@ -106,25 +117,29 @@ class AttentionOverride:
         return attend_layer(q, k, v, encoding, call.plan, scale=scale, weighting=weighting, observer=observer)
 
     def _plan(self, mask: LayerMask, held: int, q: Tensor) -> _Call:
-        positions, count = mask.positions, q.shape[2]
+        positions = mask.positions
         if held < positions.shape[1]:  # the cache is bounded
-            past, new = positions[:, :-count], positions[:, -count:]
+            past, new = positions.tensor_split([-q.shape[2]], 1)
             positions = torch.cat([past[:, needed_slots(self.pattern, past)], new], 1)
             if positions.shape[1] != held:
                 raise UnsupportedError("this cache does not hold the tokens that attention_mask covers")
-        positions = positions[:1] if (positions == positions[:1]).all() else positions
-        extended, longest = not (mask.reach and self.spares_local_layers), int(positions.max()) + 1
+        if (positions == positions[:1]).all():
+            positions = positions[:1]
+        longest = int(positions.max()) + 1
+        extended = not (mask.reach and self.spares_local_layers)
         pattern = self.pattern if extended else _CAUSAL
         if 0 < mask.reach < longest:
             pattern = LocalLayerPattern(pattern, mask.reach, mask.chunked)
-        index, real = positions.cummax(1).values, positions >= 0
+        real = positions >= 0
+        index = positions.cummax(1).values  # padding repeats the index before it, so that indices stay sorted
         keys = Tokens(index, index.clamp(min=0)[..., None], None if real.all() else real)
         stage = 0 if self.rotation is None else self.rotation.rotary.stage(min(longest, self.trained))
         return _Call(AttentionPlan(pattern, keys, held).sent_to(q.device), extended, stage)
 
     def _encoding(self, shape: Shape, stage: int, extended: bool, cap: float | None) -> Encoding:
         """`stage` is the length whose frequencies turn the layer, or 0 if none do."""
-        if (key := (shape, stage, extended, cap)) not in self._encodings:
+        key = (shape, stage, extended, cap)
+        if key not in self._encodings:
             parts: list[Encoding] = []
             if stage and self.rotation is not None:
                 parts.append(self.rotation.rotary.rotation(stage, self.rotation.pairing, shape))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -17,7 +18,6 @@ from lengthgen.pretrained.extension import apply
 from lengthgen.pretrained.methods import ExtensionMethod
 from lengthgen.pretrained.model_info import own_window, table_rows
 from lengthgen.pretrained.override import AttentionOverride
-from lengthgen.pretrained.patching import shadow
 from lengthgen.pretrained.remaps import LocalLayerPattern
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.tasks import Sequences
@@ -30,11 +30,14 @@ class HFPredictor:
     """
 
     def __init__(self, check: SelfCheck, method: ExtensionMethod) -> None:
-        self.check, self.model, self.method = check, check.model, method
+        self.check = check
+        self.model = check.model
+        self.method = method
         self.device = self.model.get_input_embeddings().weight.device
         self.convolution_reach = 0
         self.pattern = method.pattern() or AttentionOverride().pattern
-        if (window := own_window(self.model.config)) is not None:
+        window = own_window(self.model.config)
+        if window is not None:
             self.pattern = LocalLayerPattern(self.pattern, window)
 
     @property
@@ -47,13 +50,15 @@ class HFPredictor:
 
     @torch.no_grad()
     def predict(self, sequences: Sequences, rng: np.random.Generator) -> Prediction:
-        loss, guess = np.zeros(sequences.tokens[:, 1:].shape), np.zeros_like(sequences.tokens[:, 1:])
+        loss = np.zeros(sequences.tokens[:, 1:].shape)
+        guess = np.zeros_like(sequences.tokens[:, 1:])
         vocabulary = len(self.model.get_input_embeddings().weight)
         for row, tokens in enumerate(self._rows(sequences)):
             scored = sequences.target[row, 1:].nonzero()[0]
             features = self._features(tokens[None, :-1])[scored]
             losses, guesses = score_in_chunks(self._project, features, tokens[scored + 1], vocabulary)
-            loss[row, scored], guess[row, scored] = losses.numpy(), guesses.numpy()
+            loss[row, scored] = losses.numpy()
+            guess[row, scored] = guesses.numpy()
         return Prediction(loss, guess)
 
     @torch.enable_grad()
@@ -68,7 +73,7 @@ class HFPredictor:
 
     @torch.no_grad()
     def observe_attention(self, sequences: Sequences, rng: np.random.Generator, observers: Sequence[Observer]) -> None:
-        _ = self.check.scores
+        _ = self.check.scores  # refuses a model whose attention cannot be observed
         for tokens in self._rows(sequences):
             self._features(tokens[None, :-1], observers)
 
@@ -79,24 +84,26 @@ class HFPredictor:
     @contextmanager
     def in_force(self, count: int, observers: Sequence[Observer] | None = None) -> Iterator[None]:
         """Apply the method for inputs of up to `count` tokens, or raise `OutOfRangeError` if the model takes fewer."""
-        if (rows := table_rows(self.model)) is not None and count > rows and self.method.kept() is None:
+        rows = table_rows(self.model)
+        if rows is not None and count > rows and self.method.kept() is None:
             raise OutOfRangeError(f"its learned table has {rows:,} positions")
         with ExitStack() as undo:
+            undo.callback(self._reset_dynamic_rope)
             if getattr(self.model.config, "max_seq_len", count) < count:  # MPT builds its ALiBi only so far
-                shadow(self.model.config, "max_seq_len", count, undo)
+                undo.enter_context(patch.object(self.model.config, "max_seq_len", count))
             override = apply(self.method, self.check, undo)
             if observers is not None:
                 if override is None:
-                    self.check.connect(override := AttentionOverride(), undo)
+                    override = AttentionOverride()
+                    self.check.connect(override, undo)
                 override.observers = iter(observers)
             try:
                 yield
             except (IndexError, RuntimeError) as error:
+                # Only a failure of the model's own code, past its trained length, shows a limit of the model.
                 if count <= self.method.trained or "memory" in str(error).lower() or override is not None:
                     raise
                 raise OutOfRangeError(f"its code fails on it ({describe(error)[:200]})") from error
-            finally:
-                self._forget(undo)
 
     def _features(self, input_ids: Tensor, observers: Sequence[Observer] | None = None) -> Tensor:
         with self.in_force(input_ids.shape[1], observers):
@@ -108,15 +115,14 @@ class HFPredictor:
 
         def catch(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
             caught.append(arguments[0])
-            return arguments[0][:, :1]
+            return arguments[0][:, :1]  # the logits of all tokens would not fit in memory
 
         with self.model.get_output_embeddings().register_forward_pre_hook(catch):
             self.model(**inputs, use_cache=False)
         return caught[0][0]
 
-    def _forget(self, undo: ExitStack) -> None:
-        """Undo the method, and reset transformers' `dynamic` RoPE, which remembers its longest input."""
-        undo.close()
+    def _reset_dynamic_rope(self) -> None:
+        """Run one token, since transformers' `dynamic` RoPE remembers its longest input until a short one comes."""
         if "dynamic" in str(getattr(self.model.config.get_text_config(), "rope_parameters", "")):
             self.model(input_ids=self.check.tokens[:, :1], use_cache=False)
 
@@ -134,5 +140,6 @@ def _checkpointed(model: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
-                shadow(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False), undo)
+                forward = partial(checkpoint, layer.forward, use_reentrant=False)
+                undo.enter_context(patch.object(layer, "forward", forward))
         yield

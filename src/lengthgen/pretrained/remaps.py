@@ -9,12 +9,16 @@ from lengthgen.attention import Pattern, Region, Tile
 
 
 def _beyond(tile: Tile, near: int, query_ids: Tensor, key_ids: Tensor) -> list[Region]:
-    """The pairs at least `near` apart, under other IDs."""
+    """The region of the pairs that are at least `near` apart, in which queries and keys get these IDs."""
     if (tile.queries.index[:, -1] - tile.keys.index[:, 0]).max() < near:
         return []
     covers = tile.keys.index[:, None, :] <= (tile.queries.index - near)[:, :, None]
-    queries, keys = replace(tile.queries, ids=query_ids), replace(tile.keys, ids=key_ids)
-    return [Region(replace(tile, queries=queries, keys=keys), covers)]
+    return [_region(tile, covers, query_ids, key_ids)]
+
+
+def _region(tile: Tile, covers: Tensor, query_ids: Tensor, key_ids: Tensor) -> Region:
+    renumbered = replace(tile, queries=replace(tile.queries, ids=query_ids), keys=replace(tile.keys, ids=key_ids))
+    return Region(renumbered, covers)
 
 
 class CappedPattern(Pattern):
@@ -44,7 +48,8 @@ class GroupedPattern(Pattern):
 
     def __init__(self, window: int, group: int) -> None:
         super().__init__(Pattern.Config())
-        self.window, self.group = window, group
+        self.window = window
+        self.group = group
 
     def regions(self, tile: Tile) -> list[Region]:
         shift = self.window - self.window // self.group
@@ -59,18 +64,16 @@ class DualChunkPattern(Pattern):
 
     def __init__(self, reach: int, window: int) -> None:
         super().__init__(Pattern.Config())
-        self.reach, self.chunk = reach, reach - window
+        self.reach = reach
+        self.chunk = reach - window
 
     def regions(self, tile: Tile) -> list[Region]:
-        queries, keys = tile.queries, replace(tile.keys, ids=tile.keys.ids % self.chunk)
-        apart = queries.index[:, :, None] // self.chunk - keys.index[:, None, :] // self.chunk
-        next_ids = (queries.ids % self.chunk + self.chunk).clamp(max=self.reach)
-        parts = [(apart == 1, next_ids), (apart > 1, torch.full_like(next_ids, min(self.reach, 2 * self.chunk - 1)))]
-        return [
-            Region(replace(tile, queries=replace(queries, ids=ids), keys=keys), covers)
-            for covers, ids in parts
-            if covers.any()
-        ]
+        chunks_apart = tile.queries.index[:, :, None] // self.chunk - tile.keys.index[:, None, :] // self.chunk
+        key_ids = tile.keys.ids % self.chunk
+        next_ids = (tile.queries.ids % self.chunk + self.chunk).clamp(max=self.reach)
+        far_ids = torch.full_like(next_ids, min(self.reach, 2 * self.chunk - 1))
+        parts = [(chunks_apart == 1, next_ids), (chunks_apart > 1, far_ids)]
+        return [_region(tile, covers, query_ids, key_ids) for covers, query_ids in parts if covers.any()]
 
 
 class LocalLayerPattern(Pattern):
@@ -78,7 +81,10 @@ class LocalLayerPattern(Pattern):
 
     def __init__(self, inner: Pattern, size: int, chunked: bool = False) -> None:
         super().__init__(inner.config)
-        self.inner, self.size, self.chunked, self.sinks = inner, size, chunked, inner.sinks
+        self.inner = inner
+        self.size = size
+        self.chunked = chunked
+        self.sinks = inner.sinks
 
     def _start(self, index: Tensor) -> Tensor:
         return index // self.size * self.size if self.chunked else index - (self.size - 1)
@@ -88,8 +94,8 @@ class LocalLayerPattern(Pattern):
         return self.inner.remaps
 
     def earliest(self, index: Tensor) -> Tensor:
-        own, inner = self._start(index), self.inner.earliest(index)
-        return own if inner is None else own.maximum(inner)
+        inner = self.inner.earliest(index)
+        return self._start(index) if inner is None else self._start(index).maximum(inner)
 
     def regions(self, tile: Tile) -> list[Region]:
         return self.inner.regions(tile)

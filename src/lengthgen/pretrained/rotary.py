@@ -28,9 +28,9 @@ Pairing = Literal["adjacent", "halves"]
 
 def rope_changes(config: Any, parameters: dict[str, Any]) -> dict[str, Any]:
     """The keys of a text config that give its global layers these `rope_parameters`."""
-    changes = {
-        "rope_parameters": config.rope_parameters | {GLOBAL: parameters} if has_local_rope(config) else parameters
-    }
+    if has_local_rope(config):
+        parameters = config.rope_parameters | {GLOBAL: parameters}
+    changes = {"rope_parameters": parameters}
     if getattr(config, "head_dim", 1) is None:  # transformers' scalings take this None for a size
         changes["head_dim"] = config.hidden_size // config.num_attention_heads
     return copy.deepcopy(changes)
@@ -39,22 +39,21 @@ def rope_changes(config: Any, parameters: dict[str, Any]) -> dict[str, Any]:
 class RotaryModule:
     """Reads and replaces the one module that makes the cosines and sines for all layers of a model.
 
-    Where local layers have a RoPE of their own, this is about that of the global layers alone.
+    Where local layers have a RoPE of their own, only the global layers' RoPE is read and replaced.
     """
 
     def __init__(self, model: Any) -> None:
         decoder = text_decoder(model)
         self.has_local = has_local_rope(decoder.config)
-        self._prefix = f"{GLOBAL}_" * self.has_local
-        found = [part for part in decoder.modules() if isinstance(getattr(part, f"{self._prefix}inv_freq", 0), Tensor)]
-        if rows := table_rows(model):
+        self._prefix = f"{GLOBAL}_" if self.has_local else ""
+        rows = table_rows(model)
+        if rows:
             raise UnsupportedError(f'it has a learned table of {rows:,} positions, so only "truncate" applies')
+        found = [part for part in decoder.modules() if isinstance(getattr(part, f"{self._prefix}inv_freq", 0), Tensor)]
+        if len(found) != 1 and self.has_local:
+            raise UnsupportedError("it has no global layer with RoPE")
         if len(found) != 1:
-            raise UnsupportedError(
-                "it has no global layer with RoPE"
-                if self.has_local
-                else "it has no single rotary module (RoPE) that serves all layers"
-            )
+            raise UnsupportedError("it has no single rotary module (RoPE) that serves all layers")
         self.module = found[0]
         self.channels = 2 * len(self._frequencies(self._fresh(1))[0])
         self.parameters = global_rope(self.module.config)
@@ -68,8 +67,9 @@ class RotaryModule:
                 config = copy.deepcopy(self.module.config)
                 config.update(changes)
                 module = type(self.module)(config)
-                module(torch.zeros(1), torch.tensor([[length - 1]]), *[GLOBAL] * self.has_local)
-                self._frequencies(module)
+                layer_type = [GLOBAL] if self.has_local else []
+                module(torch.zeros(1), torch.tensor([[length - 1]]), *layer_type)
+                self._frequencies(module)  # a module of an unknown kind may fail only here
         except Exception as error:
             raise UnsupportedError(f"its rotary module is of an unknown kind ({describe(error)})") from error
         module.rope_type = {GLOBAL: "default"} if self.has_local else "default"  # from now on it keeps its frequencies
@@ -84,8 +84,8 @@ class RotaryModule:
         """The `rope_parameters` that apply a method, if one of transformers' named scalings does."""
         return method.rope_parameters(self.parameters, self.channels)
 
-    def listed_entry(self, method: ExtensionMethod) -> dict[str, Any]:
-        """The same as a divisor for each frequency, which is LongRoPE's form, and can hold any scaling."""
+    def longrope_entry(self, method: ExtensionMethod) -> dict[str, Any]:
+        """The `rope_parameters` that apply a method as LongRoPE, whose divisor per frequency can hold any scaling."""
         rates, gain = self._frequencies(self._scaled(method))
         plain = self.parameters["rope_theta"] ** -(torch.arange(0, self.channels, 2).double() / self.channels)
         kept = {key: self.parameters[key] for key in ("rope_theta", "partial_rotary_factor") if key in self.parameters}
@@ -100,18 +100,19 @@ class RotaryModule:
 
     def _scaled(self, method: ExtensionMethod) -> Any:
         """A module that stretches the frequencies that the model has at its trained length."""
-        if (entry := self.entry(method)) is not None:
+        entry = self.entry(method)
+        if entry is not None:
             # transformers' own arithmetic: on Pythia, the last bit of a frequency moves the loss by 1e-4.
             changes = rope_changes(self.module.config, entry)
             return self._fresh(method.length, **changes, max_position_embeddings=method.trained)
         module = self._fresh(method.trained)
-        if (scaling := method.scaling()) is not None:
+        table = method.scaling()
+        if table is not None:
+            scaling = SCALINGS.choose(table).build(self.channels, self.parameters["rope_theta"])
             rates, gain = self._frequencies(module)
-            rates, more = (
-                SCALINGS.choose(scaling).build(self.channels, self.parameters["rope_theta"]).apply(rates, None)
-            )
+            rates, further_gain = scaling.apply(rates, None)
             setattr(module, f"{self._prefix}inv_freq", rates.float())
-            setattr(module, f"{self._prefix}attention_scaling", gain * float(more))
+            setattr(module, f"{self._prefix}attention_scaling", gain * float(further_gain))
         return module
 
     def scale(self, method: ExtensionMethod, undo: ExitStack) -> None:
@@ -122,12 +123,10 @@ class RotaryModule:
         self._replace_output(partial(_filled, cos), undo)
 
     def _replace_output(self, change: Callable[..., Any], undo: ExitStack) -> None:
-        undo.callback(
-            self.module.register_forward_hook(partial(_hook, self.has_local, change), with_kwargs=True).remove
-        )
+        undo.enter_context(self.module.register_forward_hook(partial(_hook, self.has_local, change), with_kwargs=True))
 
     def stage(self, tokens: int) -> int:
-        """A length at which the model has the frequencies of an input of `tokens`, within its trained length."""
+        """The shortest length with the frequencies of an input of `tokens`. Within training only LongRoPE has two."""
         short = self.parameters.get("original_max_position_embeddings", 1)
         return short + 1 if self.parameters.get("rope_type") == "longrope" and tokens > short else 1
 
@@ -160,7 +159,8 @@ class _ModelRotation(Rotation):
 
     def __init__(self, config: Rotation.Config, shape: Shape, rates: Tensor, gain: float) -> None:
         super().__init__(config, shape)
-        self.rates, self.gain = rates, gain
+        self.rates = rates
+        self.gain = gain
 
     def transform(self, q: Tensor, k: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
         at_q, at_k = self.steps(tile)

@@ -4,6 +4,7 @@ Some models ignore transformers' attention interface, or do more in it than ours
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ from lengthgen.errors import describe
 from lengthgen.pretrained.bridge import connect
 from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.pretrained.model_info import (
+    CACHE_KEYS,
     UnsupportedError,
     attention_layers,
     claimed_length,
@@ -26,14 +28,18 @@ from lengthgen.pretrained.model_info import (
 )
 from lengthgen.pretrained.override import AttentionOverride, OwnRotation
 from lengthgen.pretrained.rotary import Pairing, RotaryModule
-from lengthgen.pretrained.stepping import step
 
 _TOKENS = 24
 _PAIRINGS: tuple[Pairing, ...] = ("halves", "adjacent")
 
 
+def centred(logits: Tensor) -> Tensor:
+    """Subtract each token's mean logit, which changes no probability and would hide differences in a norm."""
+    return logits.float() - logits.float().mean(-1, keepdim=True)
+
+
 @contextmanager
-def evaluating(model: Any) -> Iterator[None]:
+def _evaluating(model: Any) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
@@ -44,14 +50,15 @@ def evaluating(model: Any) -> Iterator[None]:
 
 
 class _RotationFinder(AttentionOverride):
-    """Notes the layers whose queries are NaN, and keeps that from the next ones."""
+    """Notes the layers whose queries are NaN, and keeps the NaN from reaching later layers."""
 
     def __init__(self) -> None:
         super().__init__()
         self.layers: set[Any] = set()
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
-        self.layers.update([module] * bool(q.isnan().any()))
+        if q.isnan().any():
+            self.layers.add(module)
         return q.new_zeros((*q.shape[:3], v.shape[3]))
 
 
@@ -71,7 +78,7 @@ class SelfCheck:
         self.tolerance = 0.15 if coarse else 2e-3
 
     def _logits(self, change: Callable[[ExitStack], object] | None = None, tokens: Tensor | None = None) -> Tensor:
-        with ExitStack() as undo, evaluating(self.model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with ExitStack() as undo, _evaluating(self.model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             try:
                 if change is not None:
                     change(undo)
@@ -80,7 +87,7 @@ class SelfCheck:
                 raise
             except Exception as error:
                 raise UnsupportedError(f"a trial pass failed with {describe(error)}") from error
-        return logits.float() - logits.float().mean(-1, keepdim=True)
+        return centred(logits)
 
     def _agree(self, found: Tensor, wanted: Tensor) -> bool:
         return found.shape == wanted.shape and bool((found - wanted).norm() <= self.tolerance * wanted.norm())
@@ -108,7 +115,7 @@ class SelfCheck:
         def watch(undo: ExitStack) -> None:
             for part in transformers_models(self.model):
                 if self.model.get_output_embeddings() not in part.modules():
-                    undo.callback(part.register_forward_pre_hook(lambda module, _: called.append(module)).remove)
+                    undo.enter_context(part.register_forward_pre_hook(lambda module, _: called.append(module)))
 
         self._logits(watch, self.tokens[:, :2])
         if not called:
@@ -121,32 +128,45 @@ class SelfCheck:
         if override.rotation is not None:
             override.rotation.rotary.fill(1, undo)
 
+    def step(self, tokens: list[int], cache: Any) -> tuple[Tensor, Any]:
+        """Read the tokens that follow a cache. Return the last logits, and the cache or None if the model has none."""
+        parameters = inspect.signature(self.model.forward).parameters
+        key = next((key for key in CACHE_KEYS if key in parameters), None)
+        options = {key: cache} if key else {}
+        if "logits_to_keep" in parameters:
+            options["logits_to_keep"] = 1
+        output = self.model(input_ids=self.tokens.new_tensor([tokens]), use_cache=key is not None, **options)
+        return output.logits[0, -1].float(), getattr(output, key, None) if key else None
+
     @cached_property
     def resumes(self) -> bool:
         """Whether several tokens that follow a cache get the logits of one whole pass, at any length."""
         if global_rope(self.model.config.get_text_config()).get("rope_type") in ("dynamic", "longrope"):
             return False  # their frequencies follow the length
-        first, rest = self.tokens.chunk(2, 1)
-        with evaluating(self.model), torch.no_grad(), suppress(Exception):
-            if (cache := step(self.model, first, None)[1]) is not None:
-                logits = step(self.model, rest, copy.deepcopy(cache))[0]
-                return self._agree(logits - logits.mean(), self.stock[0, -1])
+        first, rest = (half.tolist() for half in self.tokens[0].chunk(2))
+        with _evaluating(self.model), torch.no_grad(), suppress(Exception):
+            _, cache = self.step(first, None)
+            if cache is not None:
+                logits, _ = self.step(rest, copy.deepcopy(cache))
+                return self._agree(centred(logits), self.stock[0, -1])
         return False
 
     @cached_property
-    def truncation(self) -> None:
-        """Check that a long input can be read in pieces."""
+    def truncatable_body(self) -> Any:
+        """The model's body, which must be able to read a long input in pieces."""
         from lengthgen.pretrained.truncation import truncate  # it imports transformers
 
         size = self.stock.shape[1] // 2
         wanted = torch.cat([self._logits(tokens=half) for half in self.tokens[:, -2 * size :].chunk(2, 1)], 1)
         found = self._logits(partial(truncate, self.body, size, 0))[:, -2 * size :]
         self._require(found, wanted, "reading a long input in pieces")
+        return self.body
 
     @cached_property
     def rotary(self) -> RotaryModule:
         """The model's rotary module, which a copy must be able to replace."""
-        rotary, tokens = RotaryModule(self.model), self.tokens.shape[1]
+        rotary = RotaryModule(self.model)
+        tokens = self.tokens.shape[1]
         own = self._logits(partial(rotary.scale, EXTENSIONS.choose("stock").build(tokens, tokens)))
         self._require(own, self.stock, "a copy of its rotary module")
         if self._logits(partial(rotary.scale, EXTENSIONS.choose("linear").build(tokens, 64 * tokens))).equal(own):
@@ -163,7 +183,6 @@ class SelfCheck:
         def observe(tile_scores: Tensor, weights: Tensor, visible: Tensor, tile: Tile) -> None:
             scores.append(tile_scores.where(visible, 0).cpu())
 
-        _ = self.body
         override = AttentionOverride(rotation=rotation, trained=self.tokens.shape[1], observers=repeat(observe))
         return self._logits(partial(self.connect, override)), scores
 
@@ -185,12 +204,15 @@ class SelfCheck:
 
         Scores are compared too, since the logits of a model with small weights hardly feel a wrong rotation.
         """
-        rotary, finder, _ = self.rotary, _RotationFinder(), self.scores
+        rotary = self.rotary
+        stock_scores = self.scores
+        finder = _RotationFinder()
         with ExitStack() as undo:
             rotary.fill(torch.nan, undo)
             self._logits(partial(self.connect, finder))
-        for rotation in (OwnRotation(rotary, pairing, frozenset(finder.layers)) for pairing in _PAIRINGS):
+        for pairing in _PAIRINGS:
+            rotation = OwnRotation(rotary, pairing, frozenset(finder.layers))
             logits, scores = self._routed(rotation)
-            if self._agree(logits, self.stock) and all(map(self._agree, scores, self.scores)):
+            if self._agree(logits, self.stock) and all(map(self._agree, scores, stock_scores)):
                 return rotation
         raise UnsupportedError("its layers do not all rotate queries and keys in a way that lengthgen knows")

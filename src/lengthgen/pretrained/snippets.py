@@ -1,13 +1,21 @@
-"""Writes the Python and the commands that a user can paste."""
+"""Writes the Python and the commands that a user can paste, to run an extension here or in another engine.
 
+The engines' settings follow the source of vLLM 0.36 and of llama.cpp b9222.
+"""
+
+import copy
+import json
+import math
 import shlex
+from pathlib import Path
 from typing import Any
 
-_FLAGS = ("length", "train_length")
+from lengthgen.pretrained.model_info import GLOBAL, global_rope, has_local_rope
 
 
 def call_text(method: str, options: dict[str, Any]) -> str:
-    return f'lg.extend(model, "{method}", {", ".join(f"{key}={value!r}" for key, value in options.items())})'
+    keywords = ", ".join(f"{key}={value!r}" for key, value in options.items())
+    return f'lg.extend(model, "{method}", {keywords})'
 
 
 def generation_code(method: str, options: dict[str, Any], *, follows_length: bool = False) -> str:
@@ -21,6 +29,56 @@ def generation_code(method: str, options: dict[str, Any], *, follows_length: boo
 
 
 def export_command(model: str, method: str, options: dict[str, Any]) -> str:
-    settings = [f"{key}={value}" for key, value in options.items() if key not in _FLAGS]
-    flags = [word for key in _FLAGS if key in options for word in (f"--{key.replace('_', '-')}", str(options[key]))]
-    return shlex.join(["lengthgen", "export", model, method, *settings, *flags, "--out", "extended"])
+    words = ["lengthgen", "export", model, method]
+    words += [f"{key}={value}" for key, value in options.items() if key not in ("length", "train_length")]
+    words += ["--length", str(options["length"])]
+    if "train_length" in options:
+        words += ["--train-length", str(options["train_length"])]
+    return shlex.join([*words, "--out", "extended"])
+
+
+def vllm_command(folder: Path, config: Any, changes: dict[str, Any], length: int) -> str:
+    """The command that serves a model with these changes to its config.
+
+    vLLM's own "ntk" and "dynamic" have other formulas, so they are given as a larger base, as in the config.
+    """
+    changes = copy.deepcopy(changes)
+    rope = _changed_rope(changes)
+    if rope.get("rope_type") == "longrope":  # vLLM ignores attention_factor under LongRoPE
+        rope["short_mscale"] = rope["long_mscale"] = rope["attention_factor"]
+    words = ["vllm", "serve", str(folder), "--max-model-len", str(length)]
+    if changes:
+        overrides = changes if config.get_text_config() is config else {"text_config": changes}
+        words += ["--hf-overrides", json.dumps(overrides)]
+    return shlex.join(words)
+
+
+def llama_cpp_flags(config: Any, changes: dict[str, Any], length: int) -> str | None:
+    """The flags that make these changes to a GGUF file of the original model, or None if no flags do."""
+    if "sliding_window" in changes:
+        return None
+    flags = f"--ctx-size {length}"
+    rope = _changed_rope(changes)
+    if not rope:
+        return flags
+    kind = rope["rope_type"]
+    factor = rope.get("factor", 1)
+    usual_gain = 1 + 0.1 * math.log(factor)
+    if kind == "longrope" or not math.isclose(rope.get("attention_factor") or usual_gain, usual_gain, rel_tol=1e-3):
+        return None
+    text = config.get_text_config()
+    if has_local_rope(text) and rope["rope_theta"] != global_rope(text)["rope_theta"]:
+        return None  # in some families the flag reaches the local layers too
+    if kind == "default":
+        return f"{flags} --rope-scaling none --rope-freq-base {rope['rope_theta']:.9g}"
+    flags += f" --rope-scaling {kind} --rope-freq-base {rope['rope_theta']:.9g} --rope-scale {factor:.9g}"
+    if kind == "yarn":
+        flags += f" --yarn-orig-ctx {rope['original_max_position_embeddings']:.9g}"
+        flags += f" --yarn-beta-fast {rope.get('beta_fast') or 32:.9g}"
+        flags += f" --yarn-beta-slow {rope.get('beta_slow') or 1:.9g}"
+    return flags
+
+
+def _changed_rope(changes: dict[str, Any]) -> dict[str, Any]:
+    parameters = changes.get("rope_parameters", {})
+    return parameters.get(GLOBAL, parameters)

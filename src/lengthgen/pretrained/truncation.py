@@ -3,15 +3,14 @@
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from lengthgen.pretrained.model_info import UnsupportedError
-from lengthgen.pretrained.patching import shadow
-from lengthgen.pretrained.stepping import CACHE_KEYS
+from lengthgen.pretrained.model_info import CACHE_KEYS, UnsupportedError, cache_among
 
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", "inputs_embeds", "cache_position", "token_type_ids")
 _OF_WHOLE_INPUTS = ("output_attentions", "output_hidden_states")
@@ -39,25 +38,29 @@ class _EmbeddingCacheLayer(DynamicLayer):
 
 def truncate(body: Any, size: int, first: int, undo: ExitStack) -> None:
     """Make a model's body read a longer input in pieces of `size` from its end, each alone, until `undo` closes."""
-    shadow(body, "forward", partial(torch.compiler.disable(_forward), body, body.forward, size, first), undo)
+    forward = partial(torch.compiler.disable(_forward), body, body.forward, size, first)
+    undo.enter_context(patch.object(body, "forward", forward))
 
 
 def _forward(body: Any, original: Any, size: int, first: int, input_ids: Tensor | None = None, **given: Any) -> Any:
     new = given.get("inputs_embeds") if input_ids is None else body.get_input_embeddings()(input_ids)
     assert new is not None
-    cache = _cache_among(given.values())
-    inputs = _inputs_of(cache)
-    if not inputs.outgrown and inputs.get_seq_length() + new.shape[1] <= size:
+    cache = cache_among(given.values())
+    inputs = _embedding_layer(cache)
+    total = inputs.get_seq_length() + new.shape[1]
+    if not inputs.outgrown and total <= size:
         output = original(input_ids=input_ids, **given)
-        if (cache := _cache_among(output.values())) is not None:
+        cache = cache_among(output.values())
+        if cache is not None:
             inputs.add(new)
-            cache.layers += [inputs] * (inputs not in cache.layers)
+            if inputs not in cache.layers:
+                cache.layers.append(inputs)
         return output
 
     rest = {key: value for key, value in given.items() if key not in (*_POSITIONAL, *CACHE_KEYS)}
-    real = _real_tokens(given, rest, (len(new), inputs.get_seq_length() + new.shape[1]), new.device)
-    whole, inputs.outgrown = inputs.add(new), True
-    output = _read_pieces(original, rest | {"use_cache": False}, whole, real, new.shape[1], size, first)
+    real = _real_tokens(given, rest, (len(new), total), new.device)
+    inputs.outgrown = True
+    output = _read_pieces(original, rest | {"use_cache": False}, inputs.add(new), real, new.shape[1], size, first)
     if cache is None and given.get("use_cache") is not False:
         cache = DynamicCache()
     if cache is not None:
@@ -67,8 +70,9 @@ def _forward(body: Any, original: Any, size: int, first: int, input_ids: Tensor 
 
 
 def _real_tokens(given: dict[str, Any], rest: dict[str, Any], shape: tuple[int, int], device: torch.device) -> Tensor:
-    """Find the tokens that are no padding, and refuse arguments that cannot be cut into pieces."""
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    """Find the tokens that are not padding, and refuse arguments that cannot be cut into pieces."""
+    mask = given.get("attention_mask")
+    positions = given.get("position_ids")
     if mask is not None and (not isinstance(mask, Tensor) or mask.shape != shape):
         raise UnsupportedError(f'"truncate" needs an attention_mask of shape {shape}')
     real = torch.ones(shape, dtype=torch.bool, device=device) if mask is None else mask.bool()
@@ -84,16 +88,20 @@ def _real_tokens(given: dict[str, Any], rest: dict[str, Any], shape: tuple[int, 
 
 def _read_pieces(forward: Any, options: Any, whole: Tensor, real: Tensor, count: int, size: int, first: int) -> Any:
     """Run the model on each piece, and return the last output with the features of the last `count` tokens."""
-    start, features, output = whole.shape[1] - count, None, None
-    for row, slots in enumerate(mask.nonzero()[:, 0] for mask in real):
-        kept, others = slots[:first], slots[first:]
+    start = whole.shape[1] - count
+    features = output = None
+    for row, mask in enumerate(real):
+        kept, others = mask.nonzero()[:, 0].tensor_split([first])
+        # Pieces are cut from the end, so that the last token has a full context. Each starts with the kept tokens.
         for end in reversed(range(len(others), 0, first - size) or [0]):
             piece = torch.cat([kept, others[max(end - size + first, 0) : end]])
-            if not (asked := piece >= start).any():
+            asked = piece >= start
+            if not asked.any():
                 continue
             output = forward(inputs_embeds=whole[row : row + 1, piece], **options)
             found = output.last_hidden_state[0, asked]
-            features = found.new_zeros((len(whole), count, found.shape[-1])) if features is None else features
+            if features is None:
+                features = found.new_zeros((len(whole), count, found.shape[-1]))
             features[row, piece[asked] - start] = found
     if output is None:
         raise UnsupportedError("attention_mask hides every new token")
@@ -101,11 +109,7 @@ def _read_pieces(forward: Any, options: Any, whole: Tensor, real: Tensor, count:
     return output
 
 
-def _cache_among(values: Any) -> Any:
-    return next((value for value in values if isinstance(value, Cache)), None)
-
-
-def _inputs_of(cache: Any) -> _EmbeddingCacheLayer:
+def _embedding_layer(cache: Any) -> _EmbeddingCacheLayer:
     if cache is None:
         return _EmbeddingCacheLayer()
     if not isinstance(cache, DynamicCache):

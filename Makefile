@@ -35,6 +35,7 @@ lint: install
 
 docs: install
 	$(BIN)/python scripts/reference.py > docs/reference.md
+	$(BIN)/python scripts/tables.py
 
 lock:
 	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable | sed 's/+[a-z0-9.]*$$//'; } > constraints.new

@@ -1,17 +1,18 @@
-"""Prints how often each method of a flip-flop study misreads a bit, by the number of ignores just before the read.
+"""Prints as CSV how often each run of a flip-flop study reads a bit rightly, by the number of ignores before the read.
 
-Usage: python scripts/flip_flop_gaps.py STUDY_FOLDER
+Usage: python scripts/flip_flop_gaps.py STUDY_FOLDER > results/flip-flop-gaps.csv
 """
 
 import random
 import sys
-from collections import defaultdict
 
 import torch
 
 import lengthgen as lg
 
-GAPS, EXAMPLES, INSTRUCTIONS = (0, 2, 4, 8, 16, 64), 200, 256
+GAPS = (0, 2, 4, 8, 16, 64)
+EXAMPLES = 200
+INSTRUCTIONS = 256
 
 
 def problem(rng: random.Random, gap: int) -> str:
@@ -21,18 +22,18 @@ def problem(rng: random.Random, gap: int) -> str:
 
 
 @torch.no_grad()
-def error(model: torch.nn.Module, gap: int) -> float:
+def accuracy(model: torch.nn.Module, gap: int) -> float:
     rng = random.Random(gap)
     tokens = torch.cat([model.encode(problem(rng, gap))[0] for _ in range(EXAMPLES)])
     written = torch.cat([model(part[:, :-1])[:, -1].argmax(-1) for part in tokens.split(10)])
-    return float((written != tokens[:, -1]).float().mean())
+    return float((written == tokens[:, -1]).float().mean())
 
 
 if __name__ == "__main__":
-    results, runs = lg.read(sys.argv[1]), defaultdict(dict)
-    for row in results.rows:
-        runs[row["method"]][row["run"]] = None
-    print("method", *GAPS, sep=" | ")
-    for method, own in runs.items():
-        models = [lg.load(results.folder / run) for run in own]
-        print(method, *(" ".join(f"{100 * error(model, gap):.0f}" for model in models) for gap in GAPS), sep=" | ")
+    results = lg.read(sys.argv[1])
+    runs = {(row["method"], row["init_seed"]): row["run"] for row in results.rows}
+    print("method,seed,length,metric,value")
+    for (method, seed), run in runs.items():
+        model = lg.load(results.folder / run)
+        for gap in GAPS:
+            print(f"{method},{seed},{INSTRUCTIONS},read_accuracy@gap{gap},{accuracy(model, gap):.6g}")

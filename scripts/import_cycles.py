@@ -1,6 +1,6 @@
-"""An import-linter contract that forbids every circle of imports.
+"""An import-linter contract that forbids every cycle of imports.
 
-Its built-in `acyclic_siblings` would miss a circle through a package's own `__init__`.
+Its built-in `acyclic_siblings` would miss a cycle through a package's own `__init__`.
 """
 
 from graphlib import CycleError, TopologicalSorter
@@ -10,8 +10,9 @@ from importlinter import Contract, ContractCheck, output
 
 class NoCycles(Contract):
     def check(self, graph, verbose):
+        importers = {name: graph.find_modules_that_directly_import(name) for name in graph.modules}
         try:
-            TopologicalSorter({name: graph.find_modules_that_directly_import(name) for name in graph.modules}).prepare()
+            TopologicalSorter(importers).prepare()
         except CycleError as error:
             return ContractCheck(kept=False, metadata={"cycle": error.args[1]})
         return ContractCheck(kept=True)

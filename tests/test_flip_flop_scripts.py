@@ -22,7 +22,7 @@ def model(tmp_path_factory):
     return lg.load(results.folder / results.rows[0]["run"])
 
 
-@pytest.mark.parametrize("ignore", more.CHANCES)
+@pytest.mark.parametrize("ignore", more.IGNORE_BY_METRIC.values())
 def test_its_sequences_are_those_of_the_task(model, ignore):
     rows = more.sequences(torch.Generator().manual_seed(0), 40, ignore)
     for row in rows:

@@ -52,8 +52,8 @@ def test_a_stray_nul_and_a_study_in_the_folder_do_no_harm(tmp_path):
     (tmp_path / "books/out/study.json").write_text("{}")
     (tmp_path / "books/out/results.csv").write_text("method,value")
     (tmp_path / "books/a.txt").write_text("a line with a stray\0 character")
-    facts = prepared(tmp_path, "books")[1]
-    assert (facts["documents"], facts["tokens"]) == (1, 30)
+    record = prepared(tmp_path, "books")[1]
+    assert (record["documents"], record["tokens"]) == (1, 30)
 
 
 def test_hidden_and_binary_files_are_skipped_and_listed(tmp_path):
@@ -62,9 +62,9 @@ def test_hidden_and_binary_files_are_skipped_and_listed(tmp_path):
     (tmp_path / "books/.DS_Store").write_text("words")
     (tmp_path / "books/cover.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)))
     (tmp_path / "books/empty.txt").touch()
-    facts = prepared(tmp_path, "books")[1]
-    assert facts["digest"] == clean["digest"]
-    assert facts["skipped"] == [".DS_Store (hidden)", "cover.png (not text)"]
+    record = prepared(tmp_path, "books")[1]
+    assert record["digest"] == clean["digest"]
+    assert record["skipped"] == [".DS_Store (hidden)", "cover.png (not text)"]
 
 
 @pytest.mark.parametrize(
@@ -117,11 +117,11 @@ def test_training_windows_stay_inside_training_documents(tmp_path):
 def test_a_corpus_is_never_held_in_memory(tmp_path):
     (tmp_path / "big.txt").write_text("several words on a line\n" * 1_500_000)
     tracemalloc.start()
-    task, facts = prepared(tmp_path, "big.txt")
+    task, record = prepared(tmp_path, "big.txt")
     task.training_batch(np.random.default_rng(0), 8)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < facts["tokens"] / 5
+    assert peak < record["tokens"] / 5
 
 
 def test_a_corpus_is_tokenized_once(tmp_path, monkeypatch):

@@ -55,6 +55,12 @@ def test_windows_text_with_a_single_accent(word, lines):
     assert decode(text.encode("cp1252"), "it") == text
 
 
+@pytest.mark.parametrize("word", ["café", "£5", "Größe"])
+def test_a_windows_table_of_numbers_with_a_single_accent(word):
+    text = "prompt,answer\n" + "".join(f"{n}+{7 * n},{8 * n}\n" for n in range(200)) + f"{word},1\n"
+    assert decode(text.encode("cp1252"), "it") == text
+
+
 @pytest.mark.parametrize(
     "text", ["12+34-56+AGEAYgBj-", "a ~{<:Ky2;S{#,NpJ)l6HK!#~} b", "MZ and BM start it", "# coding: latin-1\né", ""]
 )

@@ -7,7 +7,7 @@ DOCUMENTS = [f"Café “{n}” costs €{n}.\nA second line, number {n * n}.\n" 
 
 def prepared(tmp_path, path, **options):
     task = TASKS.choose({"kind": "text", "path": path, "train_length": 4, **options}).build()
-    return task, task.prepare(tmp_path, tmp_path / "shelf")
+    return task, task.prepare(tmp_path, tmp_path / "cache")
 
 
 def write_folder(folder, save=str.encode, name="{}.txt"):

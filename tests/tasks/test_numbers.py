@@ -12,7 +12,7 @@ from tests.support.tasks import make_task, spelled
 
 @given(st.lists(st.sampled_from([0, 8, 9, 9, 9, 10, 18, 891]), min_size=1, max_size=60))
 def test_carrying(columns):
-    digits = numbers.carried(np.array([[*columns, 0, 0, 0]]))[0]
+    digits = numbers.propagate_carries(np.array([[*columns, 0, 0, 0]]))[0]
     assert int("".join(map(str, digits[::-1]))) == sum(total * 10**n for n, total in enumerate(columns))
 
 

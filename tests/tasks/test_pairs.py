@@ -31,7 +31,7 @@ def write_pairs(path, words=WORDS):
 def pairs_task(folder, **options):
     write_pairs(folder / "pairs.jsonl")
     task = make_task("pairs", **{"path": "pairs.jsonl", "train_length": 5} | options)
-    task.prepare(folder, folder / "shelf")
+    task.prepare(folder, folder / "cache")
     return task
 
 

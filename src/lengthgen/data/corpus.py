@@ -1,10 +1,10 @@
 """A tokenized corpus as memory-mapped files, and its split into training and held-out parts."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from lengthgen.data.cache import Record
 from lengthgen.data.token_files import token_type
 
 _PASSAGES = 16
@@ -22,7 +22,7 @@ class Corpus:
     `train`, `validation` and `test` are (parts, 2): the start and the size of each part in `tokens`.
     """
 
-    def __init__(self, folder: Path, record: dict[str, Any], held_out: float, validation: bool = False) -> None:
+    def __init__(self, folder: Path, record: Record, held_out: float, validation: bool = False) -> None:
         self.tokens = np.memmap(folder / "tokens.bin", token_type(record["symbols"]), "r")
         widths = folder / "bytes.bin"
         self._widths = np.memmap(widths, "<u2", "r") if widths.stat().st_size else None
@@ -30,8 +30,10 @@ class Corpus:
         self.validation = self.test[:0]
         if validation:  # the tests stay as they are, and each part's start stands in for its hash
             self.train, self.validation = split(self.train[:, [0, 1, 0]], held_out)
+        self.train_ends = self.train[:, 1].cumsum()
 
     def count_bytes(self, places: np.ndarray) -> int:
+        """The bytes of text that the tokens at these places cover."""
         return places.size if self._widths is None else int(self._widths[places].sum(dtype=np.int64))
 
     def warnings(self, held_out: float, unknown_token: int | None) -> list[str]:
@@ -91,17 +93,22 @@ def split(documents: np.ndarray, held_out: float) -> tuple[np.ndarray, np.ndarra
     A document that is over half the corpus is cut instead, and its end is held out. Exact copies of a
     document are used once, so none is on both sides.
     """
-    fresh = np.concatenate([[True], (documents[1:, 1:] != documents[:-1, 1:]).any(1)])
-    parts = documents[fresh, :2]
+    is_new = np.concatenate([[True], (documents[1:, 1:] != documents[:-1, 1:]).any(1)])
+    parts = documents[is_new, :2]
     tail = np.empty((0, 2), np.int64)
-    testing = np.zeros(len(parts), bool)
+    is_test = np.zeros(len(parts), bool)
     seen = held = 0
-    if 2 * parts[0, 1] > parts[:, 1].sum():
-        seen, held = int(parts[0, 1]), int(np.ceil(parts[0, 1] * held_out))
+    cuts_longest = 2 * parts[0, 1] > parts[:, 1].sum()
+    if cuts_longest:
+        seen = int(parts[0, 1])
+        held = int(np.ceil(seen * held_out))
         tail = np.array([[parts[0].sum() - held, held]])
         parts[0, 1] -= held
     for row in range(len(tail), len(parts)):
         size = int(parts[row, 1])
-        testing[row] = held <= held_out * seen and not (row == 1 and len(tail))
-        seen, held = seen + size, held + size * int(testing[row])
-    return parts[~testing], np.concatenate([tail, parts[testing]])
+        # The cut has met the share exactly, and the next document would exceed it by the most.
+        is_test[row] = held <= held_out * seen and not (cuts_longest and row == 1)
+        seen += size
+        if is_test[row]:
+            held += size
+    return parts[~is_test], np.concatenate([tail, parts[is_test]])

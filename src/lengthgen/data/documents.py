@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lengthgen.data.samples import PYTHON_SAMPLE, SAMPLE, python_library, speeches
-from lengthgen.data.textfiles import NotTextError, is_utf8, not_valid, open_text
+from lengthgen.data.textfiles import NotTextError, is_utf8, mixed_encoding_error, open_text
 from lengthgen.errors import InputError, shorten, suggest
 
 _PIECE = 1 << 18
@@ -21,10 +21,13 @@ _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 
 
 def locate(path: str, origin: Path) -> Path:
-    if path in (SAMPLE, PYTHON_SAMPLE):
-        return speeches() if path == SAMPLE else python_library()
+    """The file or folder that a study's `path` names."""
+    if path == SAMPLE:
+        return speeches()
+    if path == PYTHON_SAMPLE:
+        return python_library()
     place = origin / Path(path).expanduser()
-    if not place.exists() and "\\" in path:
+    if not place.exists() and "\\" in path:  # a study file from Windows
         place = origin / path.replace("\\", "/")
     if not place.exists():
         raise InputError(f"{place} does not exist. In a study file, paths are relative to that file.")
@@ -32,13 +35,14 @@ def locate(path: str, origin: Path) -> Path:
 
 
 def list_files(root: Path, skipped: list[str]) -> list[Path]:
-    """The files below `root` in a fixed order. Hidden ones and study folders go to `skipped`."""
+    """The files below `root` in a fixed order. Study folders are left out, and hidden files go to `skipped`."""
     if not root.is_dir():
         return [root]
     files, visited = [], set()
     for folder, folders, names in os.walk(root, followlinks=True):
         here = Path(folder)
-        if here.resolve() in visited or "study.lock" in names or ("study.json" in names and "runs" in folders):
+        is_study = "study.lock" in names or ("study.json" in names and "runs" in folders)
+        if is_study or here.resolve() in visited:  # links may form a circle
             folders.clear()
             continue
         visited.add(here.resolve())
@@ -58,7 +62,8 @@ def file_notices(skipped: list[str], recoded: list[str]) -> list[str]:
     notices = []
     for verb, names, rest in (("skipped", skipped, ""), ("read", recoded, " that are not UTF-8")):
         notices += [f"{verb} {name}" for name in names[:_MOST_LISTED]]
-        notices += [f"{verb} {len(names) - _MOST_LISTED:,} more files{rest}"] * (len(names) > _MOST_LISTED)
+        if len(names) > _MOST_LISTED:
+            notices.append(f"{verb} {len(names) - _MOST_LISTED:,} more files{rest}")
     return notices
 
 
@@ -74,9 +79,7 @@ def read_documents(
         try:
             with open_text(file) as stream:
                 suffix = Path(file.name.lower().removesuffix(".gz")).suffix
-                record = _first_record(stream)
-                named_so = suffix == ".jl" or (suffix == ".json" and file == root)  # .jl is also Julia's source
-                if suffix in _JSON_LINES or (record is not None and (field in record or named_so)):
+                if _is_json_lines(stream, suffix, field, named_alone=file == root):
                     yield from ([clean_text(text).strip()] for text in _records(stream, file, field))
                 elif suffix != ".json":
                     yield _pieces(stream, file)
@@ -85,11 +88,23 @@ def read_documents(
                 else:
                     skipped.append(f'{name} (JSON, but not one object with "{field}" a line)')
                     continue
-                recoded += [] if is_utf8(stream) else [f"{name} as {stream.encoding}"]
+                if not is_utf8(stream):
+                    recoded.append(f"{name} as {stream.encoding}")
         except NotTextError:
             if file == root:
                 raise
             skipped.append(f"{name} (not text)")
+
+
+def _is_json_lines(stream: IO[str], suffix: str, field: str, named_alone: bool) -> bool:
+    """Whether a file holds one document per line. `named_alone` says that the user named the file, not its folder."""
+    if suffix in _JSON_LINES:
+        return True
+    record = _first_record(stream)
+    if record is None:
+        return False
+    # These two suffixes count only beside a first record: Julia's source is .jl too, and .json may be metadata.
+    return field in record or suffix == ".jl" or (suffix == ".json" and named_alone)
 
 
 def _first_record(stream: IO[str]) -> dict[str, Any] | None:
@@ -108,10 +123,11 @@ def _first_record(stream: IO[str]) -> dict[str, Any] | None:
 def json_lines(stream: IO[str], file: Path, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
     """Yield the number and the value of each line that is not empty."""
     for number, line in enumerate(stream, 1):
-        if not (line := line.lstrip("\ufeff").strip().strip("\x1a")):
+        text = line.lstrip("\ufeff").strip().strip("\x1a")  # files that were joined have these marks inside
+        if not text:
             continue
         try:
-            record = decoder.decode(line)
+            record = decoder.decode(text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{file}, line {number}, is not one JSON value: {error}") from None
         yield number, record
@@ -125,27 +141,33 @@ def _records(stream: IO[str], file: Path, field: str) -> Iterator[str]:
                 raise InputError(f'{file}, line {number}, has no "{field}". Set task.field. {hint}')
             record = record[field]
         if isinstance(record, str):
-            yield record.replace("\r\n", "\n").replace("\r", "\n")
+            yield unify_newlines(record)
         elif record is not None:
             raise InputError(f"{file}, line {number}: expected text, not {shorten(repr(record))}")
 
 
 def _pieces(stream: IO[str], file: Path) -> Iterator[str]:
     """Yield a file in pieces without its outer white space, cut before white space so that no word is split."""
-    rest, started = "", False
+    rest = ""
+    started = False
     try:
         while block := stream.read(_PIECE):
             text = rest + block if started else block.lstrip()
             started = started or bool(text)
             body = text.rstrip().rstrip("\x1a")
-            cut = len(body[: max(body.rfind(" "), body.rfind("\n"), 0)].rstrip()) or len(body)
+            last_space = max(body.rfind(" "), body.rfind("\n"), 0)
+            cut = len(body[:last_space].rstrip()) or len(body)
             yield clean_text(text[:cut])
             rest = text[cut:]
     except UnicodeDecodeError as error:  # these are read outside `open_text`'s block
-        raise not_valid(str(file), error.encoding) from None
+        raise mixed_encoding_error(str(file), error.encoding) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {file} to its end: {error}") from None
     yield clean_text(rest.rstrip().rstrip("\x1a").rstrip())
+
+
+def unify_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def clean_text(text: str) -> str:

@@ -4,13 +4,12 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from lengthgen.config.spec import MAX_LENGTH
-from lengthgen.data.documents import clean_text, json_lines
+from lengthgen.data.documents import clean_text, json_lines, unify_newlines
 from lengthgen.data.textfiles import NotTextError, is_utf8, open_text
 from lengthgen.errors import InputError, shorten
 
@@ -42,12 +41,13 @@ class Fields(NamedTuple):
 def read_pairs(file: Path, fields: Fields, notices: list[str]) -> Iterator[Pair]:
     """Yield a file's pairs. `notices` gets sentences on what may not have been read as it was meant."""
     for line, cells in read_rows(file, [name for name in fields if name is not None], notices, hint=_HINT):
-        prompt, answer = clean_text(cells[0]), clean_text(cells[1])
+        prompt, answer = map(clean_text, cells[:2])
         if not prompt:
             raise InputError(f"{file}, line {line}: a pair needs a prompt")
         if len(prompt) + len(answer) > MAX_LENGTH:
             raise InputError(f"{file}, line {line}: a pair has at most {MAX_LENGTH:,} characters")
-        yield Pair(line, prompt, answer, len(prompt) if len(cells) == 2 else _length(cells[2], file, line))
+        length = len(prompt) if fields.length is None else _read_length(cells[2], file, line)
+        yield Pair(line, prompt, answer, length)
 
 
 def read_rows(file: Path, names: list[str], notices: list[str], *, listed: str = "", hint: str = "") -> _Rows:
@@ -57,13 +57,16 @@ def read_rows(file: Path, names: list[str], notices: list[str], *, listed: str =
     """
     try:
         with open_text(file) as stream:
-            notices += [] if is_utf8(stream) else [f"read {file.name} as {stream.encoding}"]
+            if not is_utf8(stream):
+                notices.append(f"read {file.name} as {stream.encoding}")
             start = stream.read(1 << 12).lstrip("\ufeff").lstrip()
             stream.seek(0)
             if re.match(r"\[\s*\{", start):
                 raise InputError(f"{file} is one JSON list. Write one JSON object a line.")
-            is_json = re.match(r'\{\s*["}]', start)
-            yield from _json_rows(stream, file, names, listed) if is_json else _csv_rows(stream, file, names, notices)
+            if re.match(r'\{\s*["}]', start):
+                yield from _json_rows(stream, file, names, listed)
+            else:
+                yield from _csv_rows(stream, file, names, notices)
     except NotTextError as error:
         raise InputError(f"{error}. Save a spreadsheet as CSV.") from None
     except _NoFieldError as error:
@@ -74,8 +77,9 @@ class _NoFieldError(InputError):
     """An error for a file that lacks a column or a key."""
 
 
-def _length(cell: str, file: Path, line: int) -> int:
-    if not (match := _WHOLE.fullmatch(cell.strip())) or not 0 < int(match[1]) <= MAX_LENGTH:
+def _read_length(cell: str, file: Path, line: int) -> int:
+    match = _WHOLE.fullmatch(cell.strip())
+    if not match or not 0 < int(match[1]) <= MAX_LENGTH:
         raise InputError(
             f"{file}, line {line}: a length is a whole number from 1 to {MAX_LENGTH:,}, written without separators, "
             f"not {shorten(cell)!r}"
@@ -83,13 +87,14 @@ def _length(cell: str, file: Path, line: int) -> int:
     return int(match[1])
 
 
-def _plain(name: str) -> str:
+def _normal_name(name: str) -> str:
+    """A field's name without its letter case, underscores or extra spaces."""
     return " ".join(clean_text(name).lstrip("\ufeff").replace("_", " ").split()).casefold()
 
 
 def _find(name: str, present: list[str], where: str) -> int:
     """The place of a field among a file's own names, in any letter case."""
-    places = [place for place, own in enumerate(present) if _plain(own) == _plain(name)]
+    places = [place for place, own in enumerate(present) if _normal_name(own) == _normal_name(name)]
     if not places:
         raise _NoFieldError(f'{where} has no "{name}", only {shorten(", ".join(map(repr, present)), 200)}.')
     if len(places) > 1:
@@ -103,34 +108,46 @@ def _json_rows(stream: IO[str], file: Path, names: list[str], listed: str) -> _R
             raise InputError(f"{file}, line {line}: expected a JSON object, not {shorten(repr(record))}")
         cells = []
         for name in names:
-            key = name if name in record else list(record)[_find(name, list(record), f"{file}, line {line},")]
-            items = record[key] if name == listed and isinstance(record[key], list) else [record[key]]
-            texts = [_as_text(item, file, line, key) for item in items]
-            cells.append("\n".join(text.replace("\n", " ") for text in texts) if name == listed else texts[0])
+            key = name
+            if key not in record:
+                key = list(record)[_find(name, list(record), f"{file}, line {line},")]
+            value = record[key]
+            if name == listed:
+                items = value if isinstance(value, list) else [value]
+                cells.append("\n".join(_as_text(item, file, line, key).replace("\n", " ") for item in items))
+            else:
+                cells.append(_as_text(value, file, line, key))
         yield line, cells
 
 
 def _as_text(value: Any, file: Path, line: int, key: str) -> str:
     if isinstance(value, str):
-        return value.replace("\r\n", "\n").replace("\r", "\n")
+        return unify_newlines(value)
     if isinstance(value, bool):
         return json.dumps(value)
     raise InputError(f'{file}, line {line}: "{key}" must be text or a number, not {shorten(json.dumps(value))}')
 
 
 def _find_header(stream: IO[str], file: Path, names: list[str]) -> tuple[int, str, list[str]]:
-    """The line, the delimiter and the cells of the first row that has the most of these names."""
-    wanted, found = set(map(_plain, names)), []
+    """The line, the delimiter and the cells of the first row that has the most of these names.
+
+    The names decide the delimiter. A sniffer goes by the other rows, where prompts such as 3,1,2 mislead it.
+    """
+    wanted = set(map(_normal_name, names))
+    rows = []
     for line, text in enumerate(islice(stream, _ROWS_ABOVE_HEADER), 1):
         for delimiter in _DELIMITERS:
-            with suppress(csv.Error):
+            try:
                 cells = next(csv.reader([text.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True))
-                named = len(wanted & set(map(_plain, cells)))
-                found += [((-named, len(cells) < 2, line), (line, delimiter, cells))] * any(map(str.strip, cells))
-    if not found:
+            except csv.Error:
+                continue
+            if not _is_blank(cells):
+                rows.append((line, delimiter, cells))
+    if not rows:
         raise InputError(f"{file} is empty")
     stream.seek(0)
-    return min(found, key=lambda each: each[0])[1]
+    # If no row has a name, the error should show a row of several cells, and not a title.
+    return max(rows, key=lambda row: (len(wanted.intersection(map(_normal_name, row[2]))), len(row[2]) > 1))
 
 
 def _csv_rows(stream: IO[str], file: Path, names: list[str], notices: list[str]) -> _Rows:
@@ -138,37 +155,51 @@ def _csv_rows(stream: IO[str], file: Path, names: list[str], notices: list[str])
     if header[0].startswith('{"'):
         raise InputError(f"{file} holds JSON from line {top} on. Remove the lines that are not JSON objects.")
     places = [_find(name, header, f"the header of {file}, in line {top},") for name in names]
-    titles, last = list(map(_plain, names)), (0, [""])
-    doubts: dict[str, int] = {}
     columns = max(place for place, cell in enumerate(header) if cell.strip()) + 1
+    titles = list(map(_normal_name, names))
+    first_lines: dict[str, int] = {}  # of each notice
+    last = None
     for line, row in _rows_after(top, stream, file, delimiter):
         cells = [row[place].strip() if place < len(row) else "" for place in places]
-        if len(row) > columns and any(map(str.strip, row[columns:])):
+        if len(row) > columns and not _is_blank(row[columns:]):
             raise InputError(
                 f"{file}, line {line}, has more cells than the header. Put quotes around a cell with {delimiter!r}."
             )
         if not all(cells):
-            if any(map(str.strip, row)):
-                raise InputError(f'{file}, line {line}, has no "{names[cells.index("")]}": {shorten(repr(row))}')
-        elif len(row) < columns and max(places) >= len(places):  # any of the columns before ours may be the one
+            if _is_blank(row):
+                continue
+            raise InputError(f'{file}, line {line}, has no "{names[cells.index("")]}": {shorten(repr(row))}')
+        if len(row) < columns and max(places) >= len(places):  # the missing cell may lie before the named cells
             raise InputError(f"{file}, line {line}, has fewer cells than the header: {shorten(repr(row))}")
-        elif not (cells[0][-1].casefold() == titles[0][-1] and list(map(_plain, cells)) == titles):  # a header again
-            for cell in cells:
-                if "E+" in cell and _ROUNDED.fullmatch(cell):
-                    doubts.setdefault("has a number that a spreadsheet may have rounded", line)
-                if "\n" in cell and cell.count(delimiter) >= (columns - 1) * cell.count("\n") > 0:
-                    doubts.setdefault("has a quote that may have joined several rows into one cell", line)
-            yield line, cells
-            last = line, row
-    if _TOTAL.fullmatch(next((cell.strip() for cell in last[1] if cell.strip()), "")):
-        doubts["looks like a row of totals, and is read as a pair"] = last[0]
-    notices += [f"{file.name}, line {line}, {doubt}" for doubt, line in doubts.items()]
+        # Files that were joined repeat their header. The last letter is compared first, for speed.
+        if cells[0][-1].casefold() == titles[0][-1] and list(map(_normal_name, cells)) == titles:
+            continue
+        for cell in cells:
+            if "E+" in cell and _ROUNDED.fullmatch(cell):
+                first_lines.setdefault("has a number that a spreadsheet may have rounded", line)
+            if "\n" in cell and cell.count(delimiter) >= (columns - 1) * cell.count("\n") > 0:
+                first_lines.setdefault("has a quote that may have joined several rows into one cell", line)
+        yield line, cells
+        last = line, row
+    if last is not None and _is_total(last[1]):
+        first_lines["looks like a row of totals, and is read as a pair"] = last[0]
+    notices += [f"{file.name}, line {line}, {notice}" for notice, line in first_lines.items()]
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not any(map(str.strip, cells))
+
+
+def _is_total(row: list[str]) -> bool:
+    label = next(filter(str.strip, row))
+    return _TOTAL.fullmatch(label.strip()) is not None
 
 
 def _rows_after(top: int, lines: Iterable[str], file: Path, delimiter: str) -> _Rows:
     bare = (text.strip("\ufeff\x1a") for text in islice(lines, top, None))  # files that were joined have these inside
     reader = csv.reader(bare, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line, usual_limit = top + 1, csv.field_size_limit(MAX_LENGTH)
+    usual_limit = csv.field_size_limit(MAX_LENGTH)  # the limit holds for the whole process
+    line = top + 1
     try:
         for row in reader:
             yield line, row

@@ -37,8 +37,9 @@ class PairTable:
         return self._text[start:middle].tobytes().decode(), self._text[middle:end].tobytes().decode()
 
     def missing_from(self, rows: np.ndarray, characters: set[str]) -> set[str]:
-        """Those of some characters that none of these rows has."""
-        text, missing = self._text.data, set(characters)
+        """The characters that none of these rows has."""
+        text = self._text.data
+        missing = set(characters)
         for start, end in zip(rows["start"][::-1].tolist(), rows["end"][::-1].tolist(), strict=True):
             missing.difference_update(str(text[start:end], "utf-8"))
             if not missing:
@@ -48,21 +49,28 @@ class PairTable:
     def split(self, trained: range, bin_width: int, held_out: float, validation: bool) -> Split:
         """Hold out this share of the prompts at each trained length, and all other lengths.
 
-        A file of tests takes the place of those, but for the training length if it has none of that.
+        With a file of tests, only the training length is held out, and only if that file lacks it.
         """
-        own, given = (self.rows[self.rows["source"] == source] for source in (0, 1))
+        own = self.rows[self.rows["source"] == 0]
+        given = self.rows[self.rows["source"] == 1]
         is_trained = (own["length"] >= trained.start) & (own["length"] < trained.stop)
-        bins, given_bins = ((rows["length"] - trained.stop) // bin_width for rows in (own, given))
+        bins = (own["length"] - trained.stop) // bin_width  # bin -1 ends at the training length
+        in_last_bin = is_trained & (bins == -1)
+
+        # Prompts are ranked by their hashes. Tests take the first of each bin, and validation the last.
         rank, count = _rank_prompts(own["prompt"], 2 * bins + is_trained)
-        longest = is_trained & (bins == -1)
-        share = np.ceil(held_out * count - 1e-9) * (count >= _FEWEST_TO_SPLIT - longest)
+        fewest = np.where(in_last_bin, _FEWEST_TO_SPLIT - 1, _FEWEST_TO_SPLIT)  # the training length is always tested
+        share = np.where(count >= fewest, np.ceil(held_out * count - 1e-9), 0)
         tested = ~is_trained | (rank < share)
         if len(given):
-            tested &= longest & (-1 not in given_bins)
+            given_bins = (given["length"] - trained.stop) // bin_width
+            tested &= in_last_bin & (-1 not in given_bins)
         validated = (rank >= count - share) & validation & np.isin(own["prompt"], given["prompt"], invert=True)
         validated &= ~is_trained | (count > 2 * share)  # training keeps some
+
         tests = np.concatenate([given, own[tested & ~validated]])
-        tests = tests[tests["length"].argsort(kind="stable")] if len(given) else tests
+        if len(given):
+            tests = tests[tests["length"].argsort(kind="stable")]
         return Split(own[is_trained & ~tested & ~validated], _distinct(own[validated]), _distinct(tests))
 
 
@@ -73,29 +81,35 @@ def _distinct(rows: np.ndarray) -> np.ndarray:
 
 
 def _rank_prompts(prompts: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, the rank of its prompt among the different prompts of its group, and the number of those."""
+    """For each row, the rank of its prompt among the different prompts of its group, and how many the group has."""
     order = np.lexsort((prompts, groups))
     prompts, groups = prompts[order], groups[order]
-    numbers = np.concatenate([[0], ((prompts[1:] != prompts[:-1]) | (groups[1:] != groups[:-1])).cumsum()])
-    first, last = numbers[groups.searchsorted(groups, "left")], numbers[groups.searchsorted(groups, "right") - 1]
+    changes = (prompts[1:] != prompts[:-1]) | (groups[1:] != groups[:-1])
+    numbers = np.concatenate([[0], changes.cumsum()])
+    first = numbers[groups.searchsorted(groups, "left")]
+    last = numbers[groups.searchsorted(groups, "right") - 1]
     back = order.argsort()
     return (numbers - first)[back], (last - first + 1)[back]
 
 
 def write_table(sources: Iterable[Iterable[Pair]], folder: Path) -> Record:
     """Write the pairs of a file, and of a file of tests if there is one. Their order does not change the record."""
-    cells, end = array("q"), 0
+    cells = array("q")
+    end = 0
     characters: set[str] = set()
-    longest_prompt, longest_answer, ratio = 0, 0, 0.0
+    longest_prompt = longest_answer = 0
+    ratio = 0.0
     with (folder / "text.bin").open("wb") as text:
         for source, pairs in enumerate(sources):
             for line, prompt, answer, length in pairs:
                 asked, answered = prompt.encode(), answer.encode()
-                start, end = end, end + text.write(asked + answered)
+                start = end
+                end += text.write(asked + answered)
                 keys = source, length, _hash(asked), _hash(asked + b"\xff" + answered)  # UTF-8 has no such byte
                 cells.extend((*keys, start, start + len(asked), end, len(prompt) + len(answer) + 2, line))
                 characters.update(prompt, answer)
-                longest_prompt, longest_answer = max(longest_prompt, len(prompt)), max(longest_answer, len(answer))
+                longest_prompt = max(longest_prompt, len(prompt))
+                longest_answer = max(longest_answer, len(answer))
                 ratio = max(ratio, len(answer) / len(prompt))
     rows = np.frombuffer(cells, np.int64).astype("<i8", copy=False).view(_ROW)
     rows = rows[np.lexsort([rows[key] for key in reversed(_KEYS)])]

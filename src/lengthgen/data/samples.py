@@ -1,13 +1,13 @@
 """The corpora that need no download: speeches, and the source of Python's own library."""
 
-import platform
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
 from lengthgen.errors import InputError, require_extra
 
-SAMPLE, PYTHON_SAMPLE = "sample", "sample:python"
+SAMPLE = "sample"
+PYTHON_SAMPLE = "sample:python"
 PYTHON_TOKENIZER = Path(__file__).with_name("python_tokenizer.json")
 _LEAST_BYTES = 8000
 _LEFT_OUT = {
@@ -30,7 +30,8 @@ def python_library() -> Path:
 
 def python_modules(long: bool = True) -> list[Path]:
     """The library's source files of 8,000 bytes or more, which make the corpus, or else the shorter ones."""
-    root, files = python_library(), list[Path]()
+    root = python_library()
+    files: list[Path] = []
     for entry in root.iterdir():
         if entry.name not in _LEFT_OUT and not entry.name.startswith(("_sysconfigdata", "config-")):
             files += [entry] if entry.suffix == ".py" else entry.rglob("*.py")
@@ -38,7 +39,3 @@ def python_modules(long: bool = True) -> list[Path]:
     if not kept:
         raise InputError(f"{root} does not hold the source of Python's library")
     return sorted(file for file in kept if (file.stat().st_size >= _LEAST_BYTES) == long)
-
-
-def python_version() -> str:
-    return f"Python {platform.python_version()}"

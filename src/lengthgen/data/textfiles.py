@@ -5,7 +5,6 @@ import io
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -14,15 +13,17 @@ import chardet
 
 from lengthgen.errors import InputError
 
-_BLOCK, _MOST_BLOCKS = 1 << 12, 256
+_BLOCK = 1 << 12
+_MOST_BLOCKS = 256
 _ENCODINGS = """
     ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be
     cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 cp874 cp866 koi8-r koi8-u iso8859-2 iso8859-5
     cp932 shift_jis_2004 euc_jis_2004 gb18030 big5hkscs cp949 euc_kr
 """.split()  # noqa: SIM905
 """What chardet may choose from. With its rarer encodings too, it misreads Windows-1252 text that has few accents."""
-_USUAL, _HEAD_START = "Windows-1252", 0.02
-"""Another encoding must beat the most common one by this much confidence. A few words give none that much."""
+_USUAL = "Windows-1252"
+_HEAD_START = 0.02
+"""Another encoding must beat the usual one by this much. chardet takes a table of numbers with one "é" for Thai."""
 _TERMINAL_CODES = bytes.maketrans(b"\x1a\x1b", b"  ")
 """Colours in a log and DOS's end of file, which chardet takes for signs of binary data."""
 
@@ -51,7 +52,7 @@ def is_utf8(stream: io.TextIOWrapper) -> bool:
     return stream.encoding.lower().startswith("utf-8")
 
 
-def not_valid(name: str, encoding: str) -> InputError:
+def mixed_encoding_error(name: str, encoding: str) -> InputError:
     return InputError(
         f"{name} mixes {encoding.upper()} with other bytes, so some letters are unclear. Save it as UTF-8."
     )
@@ -68,35 +69,44 @@ def _open_bytes(path: Path) -> Any:
 
 @contextmanager
 def _as_text(file: IO[bytes], name: str) -> Iterator[io.TextIOWrapper]:
-    # chardet judges by the start of what it is given, and a file may be larger than memory. So it gets the first block,
-    # and then the blocks from anywhere in the file that are more than ASCII.
-    sample = (file.read(_BLOCK) + b"".join(islice(_blocks_past_ascii(file), _MOST_BLOCKS))).translate(_TERMINAL_CODES)
-    guesses = chardet.detect_all(sample, ignore_threshold=True, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)
-    encoding = max(guesses, key=lambda guess: guess["confidence"] + _HEAD_START * (guess["encoding"] == _USUAL))[
-        "encoding"
-    ]
-    if encoding is None:
-        raise NotTextError(f"{name} is not a text file")
-    if encoding != "ascii" and not encoding.lower().startswith("utf") and _holds_utf8(file, encoding):
-        raise not_valid(name, "UTF-8")
-    file.seek(0)
-    stream = io.TextIOWrapper(file, "utf-8" if encoding == "ascii" else encoding)
+    stream = io.TextIOWrapper(file, _find_encoding(file, name))
+    stream.seek(0)
     try:
         yield stream
     except UnicodeDecodeError:
-        raise not_valid(name, stream.encoding) from None
+        raise mixed_encoding_error(name, stream.encoding) from None
 
 
-def _blocks_past_ascii(file: IO[bytes]) -> Iterator[bytes]:
-    return (block for block in iter(partial(file.read, _BLOCK), b"") if not block.isascii())
+def _find_encoding(file: IO[bytes], name: str) -> str:
+    # chardet tells code pages apart by the first 16 KB that it is given, so it is not given long stretches of ASCII.
+    sample = file.read(_BLOCK) + b"".join(islice(_non_ascii_blocks(file), _MOST_BLOCKS))
+    sample = sample.translate(_TERMINAL_CODES)
+    guesses = chardet.detect_all(sample, ignore_threshold=True, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)
+    best = max(guesses, key=lambda guess: guess["confidence"] + (_HEAD_START if guess["encoding"] == _USUAL else 0))
+    encoding = best["encoding"]
+    if encoding is None:
+        raise NotTextError(f"{name} is not a text file")
+    if encoding == "ascii":
+        return "utf-8"
+    # One stray byte makes chardet rule out UTF-8, and a code page would then garble every other letter.
+    if not encoding.lower().startswith("utf") and _holds_utf8(file, encoding):
+        raise mixed_encoding_error(name, "UTF-8")
+    return encoding
+
+
+def _non_ascii_blocks(file: IO[bytes]) -> Iterator[bytes]:
+    while block := file.read(_BLOCK):
+        if not block.isascii():
+            yield block
 
 
 def _holds_utf8(file: IO[bytes], encoding: str) -> bool:
     """Whether more of a file's letters are valid UTF-8 than text in `encoding` forms by chance."""
     file.seek(0)
-    valid = invalid = 0
-    for text in (block.decode("utf-8", "replace") for block in _blocks_past_ascii(file)):
-        invalid += (stray := text.count("\ufffd"))
-        valid += len(text) - len(text.encode("ascii", "ignore")) - stray
-    seldom = encoding.lower().startswith(("windows", "iso", "koi8"))
-    return valid * (20 if seldom else 1) > invalid
+    non_ascii = invalid = 0
+    for block in _non_ascii_blocks(file):
+        text = block.decode("utf-8", "replace")
+        non_ascii += len(text) - len(text.encode("ascii", "ignore"))
+        invalid += text.count("\ufffd")
+    seldom_by_chance = encoding.lower().startswith(("windows", "iso", "koi8"))
+    return (non_ascii - invalid) * (20 if seldom_by_chance else 1) > invalid

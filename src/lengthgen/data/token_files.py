@@ -1,6 +1,7 @@
 """Tokenizes a corpus once into a folder that is named after its contents, and checks that folder for damage."""
 
 import hashlib
+import platform
 from array import array
 from collections.abc import Iterable
 from functools import lru_cache
@@ -9,23 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from lengthgen.data.cache import DIGESTS, shelve
-from lengthgen.data.cache import damaged_file as damaged_on_shelf
+from lengthgen.data.cache import DIGESTS, Record, store_once
+from lengthgen.data.cache import damaged_file as damaged_by_digests
 from lengthgen.data.documents import list_files, locate, read_documents
-from lengthgen.data.samples import PYTHON_SAMPLE, python_modules, python_version
+from lengthgen.data.samples import PYTHON_SAMPLE, python_modules
 from lengthgen.data.tokenizers import ByteTokenizer
 from lengthgen.errors import InputError, under
 from lengthgen.store.files import stamp
 
 
 def token_type(size: int) -> np.dtype:
+    """The smallest type that holds the tokens of a vocabulary of this size."""
     return np.min_scalar_type(size - 1).newbyteorder("<")
 
 
 def tokenize_corpus(
-    path: str, field: str, tokenizer: ByteTokenizer, origin: Path, corpora: Path, repairs: list[str]
-) -> dict[str, Any]:
-    """Tokenize into a folder of `corpora`, unless it is there already and sound, and return the corpus's record.
+    path: str, field: str, tokenizer: ByteTokenizer, origin: Path, cache: Path, repairs: list[str]
+) -> Record:
+    """Tokenize into a folder of `cache`, unless it is there already and intact, and return the corpus's record.
 
     `repairs` gets a sentence for each damaged file that was made again.
     """
@@ -36,23 +38,25 @@ def tokenize_corpus(
         files = python_modules() if path == PYTHON_SAMPLE else list_files(root, skipped)
     sources = [[(str(file), stamp(file)) for file in files], skipped, field, tokenizer.digest]
 
-    def write(folder: Path) -> dict[str, Any]:
+    def write(folder: Path) -> Record:
         with under("path"):
             record = _write(read_documents(root, files, field, skipped, recoded), tokenizer, folder)
             if not record["tokens"]:
                 left_out = f" Skipped: {', '.join(skipped[:5])}." if skipped else ""
                 raise InputError(f"{root} holds no text.{left_out}")
         record |= {"skipped": skipped, "recoded": recoded, "tokenizer": tokenizer.digest}
-        return record | ({"version": python_version()} if path == PYTHON_SAMPLE else {})
+        if path == PYTHON_SAMPLE:
+            record["version"] = f"Python {platform.python_version()}"
+        return record
 
-    return shelve(corpora, sources, write, repairs, damaged_file)
+    return store_once(cache, sources, write, repairs, damaged_file)
 
 
-def damaged_file(corpora: Path, record: dict[str, Any]) -> Path | None:
+def damaged_file(cache: Path, record: Record) -> Path | None:
     """The first file of a tokenized corpus that is missing or is not as it was written, if there is one."""
-    folder = corpora / record["digest"]
+    folder = cache / record["digest"]
     if (folder / DIGESTS).exists():
-        return damaged_on_shelf(corpora, record)
+        return damaged_by_digests(cache, record)
     stamps = tuple((file.name, stamp(file)) for file in sorted(folder.glob("*")))
     return _damaged_without_digests(folder, record["symbols"], record["tokens"], stamps)
 
@@ -63,23 +67,26 @@ def _damaged_without_digests(folder: Path, symbols: int, count: int, stamps: tup
     file = folder / "documents.npy"
     try:
         rows = np.load(file, allow_pickle=False)
-        if _name(rows, symbols) != folder.name:
+        if _folder_name(rows, symbols) != folder.name:
             return file
         if (file := folder / "bytes.bin").stat().st_size not in (0, 2 * count):
             return file
         tokens = np.memmap(file := folder / "tokens.bin", token_type(symbols), "r")
     except (OSError, ValueError, EOFError, IndexError):
         return file
-    whole = all(_short(hashlib.sha256(tokens[start : start + size].data)) == hashed for start, size, hashed in rows)
+    whole = all(
+        _short_hash(hashlib.sha256(tokens[start : start + size].data)) == hashed for start, size, hashed in rows
+    )
     return None if whole and len(tokens) == count else file
 
 
-def _write(documents: Iterable[Iterable[str]], tokenizer: ByteTokenizer, folder: Path) -> dict[str, Any]:
+def _write(documents: Iterable[Iterable[str]], tokenizer: ByteTokenizer, folder: Path) -> Record:
     table = array("q")  # start, size and hash of each document
     end = 0
     with (folder / "tokens.bin").open("wb") as tokens_file, (folder / "bytes.bin").open("wb") as bytes_file:
         for pieces in documents:
-            start, content = end, hashlib.sha256()
+            start = end
+            content = hashlib.sha256()
             for piece in filter(None, pieces):
                 tokens, widths = tokenizer.encode(piece)
                 data = tokens.astype(token_type(tokenizer.size)).tobytes()
@@ -89,19 +96,24 @@ def _write(documents: Iterable[Iterable[str]], tokenizer: ByteTokenizer, folder:
                     bytes_file.write(widths.clip(max=65535).astype("<u2").tobytes())
                 end += len(tokens)
             if end > start:
-                table.extend([start, end - start, _short(content)])
+                table.extend([start, end - start, _short_hash(content)])
     # Longest first, then by content: the names and order of the files change nothing.
     rows = np.array(table, "<i8").reshape(-1, 3)
     rows = rows[np.lexsort((rows[:, 2], -rows[:, 1]))]
     np.save(folder / "documents.npy", rows)
     tokenizer.save(folder)
-    return {"digest": _name(rows, tokenizer.size), "documents": len(rows), "tokens": end, "symbols": tokenizer.size}
+    return {
+        "digest": _folder_name(rows, tokenizer.size),
+        "documents": len(rows),
+        "tokens": end,
+        "symbols": tokenizer.size,
+    }
 
 
-def _short(content: Any) -> int:
+def _short_hash(content: Any) -> int:
     """The first 56 bits of a hash."""
     return int.from_bytes(content.digest()[:7])
 
 
-def _name(rows: np.ndarray, symbols: int) -> str:
+def _folder_name(rows: np.ndarray, symbols: int) -> str:
     return hashlib.sha256(rows[:, 1:].tobytes() + str(symbols).encode()).hexdigest()[:16]

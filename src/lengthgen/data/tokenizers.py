@@ -46,13 +46,16 @@ class HFTokenizer(ByteTokenizer):
         backend.encode_special_tokens = True  # a document that mentions one stays plain text
         self.size = max(backend.get_vocab().values()) + 1
         definition = json.loads(backend.to_str())
-        self.digest, model = digest(definition), definition["model"]
+        self.digest = digest(definition)
+        model = definition["model"]
         self.unknown = backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
     def encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         encoded = self._backend.encode(text, add_special_tokens=False)
         points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-        bytes_before = np.concatenate([[0], (1 + np.searchsorted([0x80, 0x800, 0x10000], points, "right")).cumsum()])
+        widths = 1 + np.searchsorted([0x80, 0x800, 0x10000], points, "right")  # of each character in UTF-8
+        bytes_before = np.concatenate([[0], widths.cumsum()])
+        # A token covers all text since the previous token's end, so that every byte counts exactly once.
         ends = np.maximum.accumulate(np.array([end for _, end in encoded.offsets], np.int64))
         ends[-1:] = len(text)
         return np.array(encoded.ids, np.uint32), np.diff(bytes_before[ends], prepend=0)
@@ -77,8 +80,12 @@ def load_tokenizer(name: str, origin: Path, saved: Path | None = None) -> ByteTo
         require_extra("transformers", "hf", "a Hugging Face tokenizer")
     from tokenizers import Tokenizer
 
-    local = PYTHON_TOKENIZER if name == PYTHON_SAMPLE else origin / Path(name).expanduser()
-    local = local if saved is None else saved / _FILE
+    if saved is not None:
+        local = saved / _FILE
+    elif name == PYTHON_SAMPLE:
+        local = PYTHON_TOKENIZER
+    else:
+        local = origin / Path(name).expanduser()
     try:
         if local.is_file():
             return HFTokenizer(Tokenizer.from_file(str(local)))

@@ -42,7 +42,8 @@ class Addition(Arithmetic):
     presentation_keys = Arithmetic.presentation_keys | {"mirror_ids", "extra_zero", "equals_at_answer"}
 
     def training_batch(self, rng: Generator, count: int) -> Sequences:
-        config, longer = self.config, self.draw_lengths(rng, count)
+        config = self.config
+        longer = self.draw_lengths(rng, count)
         if config.leading_zeros:
             lengths = [longer, longer]
         elif config.one_length:
@@ -62,51 +63,46 @@ class Addition(Arithmetic):
         width = int(np.max(lengths))
         a, b = (numbers.draw(rng, counts, width) for counts in lengths)
         if hard:
-            _chain_carries(rng, *((a, b) if lengths[0][0] == width else (b, a)), int(np.min(lengths)))
-            lengths = [numbers.significant(a), numbers.significant(b)]
+            long, short = (a, b) if size.length == width else (b, a)
+            _chain_carries(rng, long, short, int(np.min(lengths)))
+            lengths = [numbers.count_digits(a), numbers.count_digits(b)]
         return self._write(a, b, lengths, rng)
 
     def least_tokens(self, size: Size) -> int:
-        return super().least_tokens(size) + (max if self.config.zero_pad else min)(
-            size.length, size.second or size.length
-        )
+        shorter, longer = sorted([size.length, size.second or size.length])
+        return super().least_tokens(size) + (longer if self.config.zero_pad else shorter)
 
     def pose(self, problem: str) -> Sequences:
         operands = numbers.read_operands(problem, "+", "653+49")
         lengths = [np.array([operand.shape[1]]) for operand in operands]
-        a, b = (numbers.widened(operand, int(np.max(lengths))) for operand in operands)
+        a, b = (numbers.pad_digits(operand, int(np.max(lengths))) for operand in operands)
         return self._write(a, b, lengths, None)
 
     def columns(self) -> Columns | None:
-        return (
-            AdditionColumns() if self.by_columns() and not (self.config.mirror_ids or self.config.extra_zero) else None
-        )
+        if self.config.mirror_ids or self.config.extra_zero or not self.by_columns():
+            return None
+        return AdditionColumns()
 
     def _write(
-        self,
-        a: np.ndarray,
-        b: np.ndarray,
-        lengths: list[np.ndarray],
-        rng: Generator | None,
-        training: bool = False,
+        self, a: np.ndarray, b: np.ndarray, lengths: list[np.ndarray], rng: Generator | None, training: bool = False
     ) -> Sequences:
+        """Write a + b and their sum. `lengths` has the digits of each operand. A typed problem has no `rng`."""
         longer = np.maximum(*lengths)
-        total = numbers.carried(numbers.widened(a + b, a.shape[1] + 1))
-        counts = [longer, longer, longer + 1] if self.config.zero_pad else [*lengths, numbers.significant(total)]
+        total = numbers.propagate_carries(numbers.pad_digits(a + b, a.shape[1] + 1))
+        counts = [longer, longer, longer + 1] if self.config.zero_pad else [*lengths, numbers.count_digits(total)]
         if self.config.extra_zero:
-            a, b = (numbers.widened(operand, total.shape[1]) for operand in (a, b))
+            a, b = (numbers.pad_digits(operand, total.shape[1]) for operand in (a, b))
             counts = [counts[0] + 1, counts[1] + 1, counts[2]]
         places = np.arange(1, total.shape[1] + 2)[None]  # the signs', then each digit's
         if self.config.mirror_ids:
             places = longer[:, None] + 3 - places
         hints = self.draw_hints(rng, longer + 1, training)
-        left, right, result = (
-            self.number(digits, count, places[:, 1:], hints, answer=digits is total)
-            for digits, count in zip((a, b, total), counts, strict=True)
-        )
+        left = self.number(a, counts[0], places[:, 1:], hints, answer=False)
+        right = self.number(b, counts[1], places[:, 1:], hints, answer=False)
+        result = self.number(total, counts[2], places[:, 1:], hints, answer=True)
         at_answer = self.config.equals_at_answer and self.config.reverse == "none"
         equals = self.sign("=", counts[2][:, None] + 2 if at_answer else places[:, :1])
-        rng = rng if training else None
+        rng = rng if training else None  # tests get neither decoys nor spaces
         prompt = [*self.draw_decoys(rng, hints, longer + 1), left, self.sign("+", places[:, :1]), right, equals]
         return self.assemble(len(a), prompt, [result], rng)
 
@@ -126,7 +122,8 @@ def _chain_carries(rng: Generator, long: np.ndarray, short: np.ndarray, short_le
     passing = (column > 0) & (column < span[:, None])
     long[passing] = 9 - short[passing]
     nines = rng.random(count) < 1 / 8
-    long[nines], short[nines] = 9, np.arange(width) == 0
+    long[nines] = 9
+    short[nines] = np.arange(width) == 0
 
 
 class AdditionColumns(Columns):
@@ -143,7 +140,8 @@ class AdditionColumns(Columns):
             return
         for a, b in product(range(10), repeat=2):
             carry_out, digit = divmod(a + b + carry, 10)
-            yield Column(f"{a}{b}", str(digit), (carry_out, "whole" if a or b or phase == "empty" else "zeros"))
+            phase_out = "whole" if a or b or phase == "empty" else "zeros"  # a number does not start with 0
+            yield Column(f"{a}{b}", str(digit), (carry_out, phase_out))
         if phase == "whole":
             yield Column("", str(carry), (0, "done"))
 
@@ -152,4 +150,4 @@ class AdditionColumns(Columns):
 
     def problem(self, header: str, columns: Sequence[Column]) -> str:
         pairs = [column.given for column in reversed(columns[1:-1])]
-        return "+".join(numbers.plain("".join(pair[side] for pair in pairs)) for side in (0, 1))
+        return "+".join(numbers.strip_zeros("".join(pair[side] for pair in pairs)) for side in (0, 1))

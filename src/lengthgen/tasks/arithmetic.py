@@ -11,7 +11,7 @@ from lengthgen.config.spec import Count
 from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.ids import InputBounds
 from lengthgen.tasks import numbers
-from lengthgen.tasks.assembly import BuiltInTask, Segment, digit_segment, first
+from lengthgen.tasks.assembly import BuiltInTask, Segment, digit_segment, length_mask
 from lengthgen.tasks.base import Size
 
 _FIRST_HINT = 0x4E00
@@ -54,7 +54,7 @@ class Arithmetic(BuiltInTask):
             return self
 
     unit = "digits"
-    presentation_keys = frozenset(Config.model_fields)
+    presentation_keys = frozenset(Config.model_fields)  # every option above
 
     def extra_names(self) -> list[str]:
         if not self.config.index_hints:
@@ -73,7 +73,8 @@ class Arithmetic(BuiltInTask):
             raise OutOfRangeError(f"{columns.max()} places are out of range of {symbols} hint symbols")
         if rng is None or (self.config.test_hints == "first" and not training):
             return np.zeros_like(columns)
-        return rng.integers(0, np.full_like(columns, symbols) if self.config.wrap_hints else symbols - columns + 1)
+        choices = np.full_like(columns, symbols) if self.config.wrap_hints else symbols - columns + 1
+        return rng.integers(0, choices)
 
     def draw_decoys(self, rng: Generator | None, hints: np.ndarray | None, columns: np.ndarray) -> list[Segment]:
         """Hinted digits to put before a prompt, if any. `rng` is given in training.
@@ -82,9 +83,12 @@ class Arithmetic(BuiltInTask):
         """
         if rng is None or hints is None or not self.config.decoy_hints or rng.random() < 0.5:
             return []
-        shape, symbols = (len(hints), self.config.decoy_hints), self.config.hint_symbols
-        marks = (hints[:, None] + rng.integers(columns[:, None] + 1, symbols - 1, shape)) % symbols
-        return [digit_segment(rng.integers(0, 10, shape), 0).marked(self.vocabulary - symbols + marks)]
+        shape = (len(hints), self.config.decoy_hints)
+        steps = rng.integers(columns[:, None] + 1, self.config.hint_symbols - 1, shape)
+        return [digit_segment(rng.integers(0, 10, shape), 0).with_marks(self._hint_tokens(hints[:, None] + steps))]
+
+    def _hint_tokens(self, hints: np.ndarray) -> np.ndarray:
+        return self.vocabulary - self.config.hint_symbols + hints % self.config.hint_symbols
 
     def footprint(self, size: Size | None) -> InputBounds:
         footprint = super().footprint(size)
@@ -94,29 +98,24 @@ class Arithmetic(BuiltInTask):
         return footprint
 
     def number(
-        self,
-        digits: np.ndarray,
-        counts: np.ndarray,
-        places: np.ndarray,
-        hints: np.ndarray | None,
-        answer: bool,
+        self, digits: np.ndarray, counts: np.ndarray, places: np.ndarray, hints: np.ndarray | None, answer: bool
     ) -> Segment:
         """Write the lowest `counts` digits. `places` is for the widest number, lowest digit first."""
         width = digits.shape[1]
-        segment = digit_segment(digits, places[..., :width], first(counts, width))
-        marks = None
-        if hints is not None:
-            symbols = self.config.hint_symbols
-            marks = self.vocabulary - symbols + (hints[:, None] + np.arange(width)) % symbols
-        if self.config.reverse != "all" and not (answer and self.config.reverse == "answer"):
-            segment, marks = segment.reversed(), None if marks is None else marks[:, ::-1]
-        return segment if marks is None else segment.marked(marks)
+        segment = digit_segment(digits, places[..., :width], length_mask(counts, width))
+        lowest_first = self.config.reverse == "all" or (answer and self.config.reverse == "answer")
+        if not lowest_first:
+            segment = segment.reversed()
+        if hints is None:
+            return segment
+        marks = self._hint_tokens(hints[:, None] + np.arange(width))
+        return segment.with_marks(marks if lowest_first else marks[:, ::-1])
 
     def answer(self, response: str) -> str:
         digits = response[1::2] if self.config.index_hints else response
         if not (digits.isascii() and digits.isdigit()):
             return response
-        return numbers.plain(digits if self.config.reverse == "none" else digits[::-1])
+        return numbers.strip_zeros(digits if self.config.reverse == "none" else digits[::-1])
 
     def by_columns(self) -> bool:
         """Whether the format writes each column's digit in turn, with nothing between."""

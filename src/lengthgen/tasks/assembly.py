@@ -37,8 +37,8 @@ class Segment:
 
         return Segment(flip(self.tokens), tuple(map(flip, self.places)), flip(self.keep), flip(self.digits))
 
-    def marked(self, marks: Any) -> "Segment":
-        """Put one of `marks` before each token. It shares the token's ID."""
+    def with_marks(self, marks: Any) -> "Segment":
+        """Put one of `marks` before each token. A mark shares its token's ID."""
         shape = np.shape(self.tokens)
 
         def weave(first: Any, second: Any) -> np.ndarray:
@@ -52,7 +52,7 @@ def digit_segment(digits: np.ndarray, places: Any, keep: Any = True) -> Segment:
     return Segment(digits + FIRST_DIGIT, (places,), keep, True)
 
 
-def first(counts: np.ndarray, width: int) -> np.ndarray:
+def length_mask(counts: np.ndarray, width: int) -> np.ndarray:
     """Mark each row's first `counts` columns, as (batch, width)."""
     return np.arange(width) < counts[:, None]
 
@@ -65,13 +65,15 @@ class BuiltInTask(Task):
         """In training, the chance of a space before each token. Spaces are never predicted."""
 
     presentation_keys = Task.presentation_keys | {"spaces"}
-    _tokens_a_cell = 2  # each is given, and written again
+    _tokens_per_cell = 2  # each is given, and written again
 
     @cached_property
     def names(self) -> list[str]:
-        return [BOUNDARY, *self.symbols, *[" "] * bool(self.config.spaces), *self.extra_names()]
+        space = [" "] if self.config.spaces else []
+        return [BOUNDARY, *self.symbols, *space, *self.extra_names()]
 
     def extra_names(self) -> list[str]:
+        """The tokens that only some options need. They come last in the vocabulary."""
         return []
 
     def sign(self, symbol: str, *places: Any) -> Segment:
@@ -84,13 +86,18 @@ class BuiltInTask(Task):
         widths = [np.shape(segment.tokens)[-1] if np.ndim(segment.tokens) else 1 for segment in segments]
         ends = np.cumsum(widths).tolist()
         shape = (count, ends[-1])
-        tokens, places = np.empty(shape, np.int64), np.empty((*shape, len(boundary.places)), np.int64)
-        keep, digits, target = np.empty(shape, bool), np.empty(shape, bool), np.zeros(shape, bool)
+        tokens = np.empty(shape, np.int64)
+        places = np.empty((*shape, len(boundary.places)), np.int64)
+        keep = np.empty(shape, bool)
+        digits = np.empty(shape, bool)
         for segment, width, end in zip(segments, widths, ends, strict=True):
             columns = np.s_[:, end - width : end]
-            tokens[columns], keep[columns], digits[columns] = segment.tokens, segment.keep, segment.digits
+            tokens[columns] = segment.tokens
+            keep[columns] = segment.keep
+            digits[columns] = segment.digits
             for level, values in enumerate(segment.places):
                 places[(*columns, level)] = values
+        target = np.zeros(shape, bool)
         target[:, ends[len(prompt)] :] = True
         whole = _close_gaps(Sequences(tokens, keep, target, places, digits))
         return self._add_spaces(whole, rng) if rng is not None and self.config.spaces else whole
@@ -107,18 +114,20 @@ class BuiltInTask(Task):
             np.repeat(x, 2, axis=1) for x in (whole.tokens, whole.real, whole.target, whole.places, whole.digits)
         )
         # Each token's copy becomes the space after it, and keeps its ID.
-        tokens[:, 1::2], target[:, 1::2], digits[:, 1::2] = self.codes[" "], False, False
+        tokens[:, 1::2] = self.codes[" "]
+        target[:, 1::2] = digits[:, 1::2] = False
         real[:, 1:-1:2] = whole.real[:, 1:] & (rng.random(whole.real[:, 1:].shape) < self.config.spaces)
         real[:, -1] = False
         return _close_gaps(Sequences(tokens, real, target, places, digits))
 
 
 def _close_gaps(gapped: Sequences) -> Sequences:
+    """Drop the tokens that are not real, and move the others left."""
     keep = gapped.real
     if keep.all():
         return gapped
     counts = keep.sum(1)
-    real = first(counts, counts.max())
+    real = length_mask(counts, counts.max())
 
     def close(values: Any) -> np.ndarray:
         closed = np.zeros((*real.shape, *values.shape[2:]), values.dtype)

@@ -47,6 +47,7 @@ class DataSource:
     repairs: Sequence[str] = ()
     """A sentence for each damaged file in the cache that `prepare` made again."""
     _separator: str = ""
+    """What stands between tokens that are written as one text."""
 
     def __init__(self, config: Spec) -> None:
         self.config = config
@@ -121,9 +122,9 @@ class DataSource:
 
     def _config_up_to(self, length: int) -> Any:
         options = self.config.model_dump() | {"train_length": length}
-        return type(self.config).read(
-            options | {"min_length": length} if options.get("min_length", 0) > length else options
-        )
+        if options.get("min_length", 0) > length:
+            options["min_length"] = length
+        return type(self.config).read(options)
 
     def pads(self) -> bool:
         """Whether the inputs of training may differ in length."""

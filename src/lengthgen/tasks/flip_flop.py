@@ -30,7 +30,7 @@ class FlipFlop(Task):
     symbols = "01wri"
     unit = "instructions"
     shifted_tests: ClassVar[dict[str, dict[str, Any]]] = {"sparse": {"ignore": 0.98}, "dense": {"ignore": 0.1}}
-    _tokens_a_cell = 2
+    _tokens_per_cell = 2
 
     def least_tokens(self, size: Size) -> int:
         if size.length < 2:
@@ -41,23 +41,25 @@ class FlipFlop(Task):
         used = (1 - self.config.ignore) / 2
         between = rng.choice(list("wri"), length - 2, p=[used, used, self.config.ignore]).tolist()
         bits = rng.choice(list("01"), length).tolist()
-        return _written(zip(["w", *between, "r"], bits, strict=True))
+        return _example(zip(["w", *between, "r"], bits, strict=True))
 
     def parse(self, problem: str) -> Example:
-        text = numbers.within_limit("".join(numbers.tidy(problem).lower().split()))
+        text = numbers.check_length("".join(numbers.strip_problem(problem).lower().split()))
         if not re.fullmatch(r"w[01](?:[wi][01]|r)*+(?<=r)", text):
             raise InputError(
                 f'expected instructions such as "w1 i0 r", not {shorten(problem)!r}. The first is a write, '
                 "the last is a read, and reads have no bit."
             )
-        return _written(re.findall("([wri])([01]?)", text))
+        return _example(re.findall("([wri])([01]?)", text))
 
 
-def _written(instructions: Iterable[tuple[str, str]]) -> Example:
+def _example(instructions: Iterable[tuple[str, str]]) -> Example:
     """Write out instructions with their bits. The bit of a read is replaced by the right one."""
-    parts, memory = [], ""
+    parts = []
+    memory = ""
     for instruction, bit in instructions:
-        memory = bit if instruction == "w" else memory
+        if instruction == "w":
+            memory = bit
         parts.append(instruction + (memory if instruction == "r" else bit))
     text = "".join(parts)
     start = text.index("r") + 1

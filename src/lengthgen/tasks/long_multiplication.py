@@ -19,7 +19,7 @@ from numpy.random import Generator
 from lengthgen.attention.stencil import ANY, Offset
 from lengthgen.config.spec import Length
 from lengthgen.tasks import numbers
-from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, first
+from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, length_mask
 from lengthgen.tasks.base import Size
 from lengthgen.tasks.sequences import Sequences
 from lengthgen.tasks.stencil_rule import StencilContext
@@ -49,25 +49,27 @@ class LongMultiplication(BuiltInTask):
 
     def training_batch(self, rng: Generator, count: int) -> Sequences:
         most = self.config.multiplier_digits or self.config.train_length
-        lengths = self.draw_lengths(rng, count), self.draw_lengths(rng, count, min(self.config.min_length, most), most)
+        least = min(self.config.min_length, most)
+        lengths = [self.draw_lengths(rng, count), self.draw_lengths(rng, count, least, most)]
         a, b = (numbers.draw(rng, each, each.max(), self.config.leading_zeros) for each in lengths)
-        return self._write(a, b, *lengths, rng)
+        return self._write(a, b, lengths[0], lengths[1], rng)
 
     def test_batch(self, rng: Generator, count: int, size: Size, hard: bool) -> Sequences:
         lengths = np.full(count, size.length), np.full(count, self._rows(size))
         a, b = (numbers.draw(rng, each, each[0]) for each in lengths)
-        for factor in (a, b) if hard else ():
-            factor[rng.random(factor.shape) < 0.8] = 9
+        if hard:
+            a[rng.random(a.shape) < 0.8] = 9
+            b[rng.random(b.shape) < 0.8] = 9
         return self._write(a, b, *lengths, None)
 
     def pose(self, problem: str) -> Sequences:
         a, b = numbers.read_operands(problem, "*x×X·", "653*49")
-        self.least_tokens(Size(a.shape[1], b.shape[1]))
+        self.least_tokens(Size(a.shape[1], b.shape[1]))  # refuses a scratchpad that is too large
         return self._write(a, b, np.array([a.shape[1]]), np.array([b.shape[1]]), None)
 
     def answer(self, response: str) -> str:
         last = response.rpartition("=")[2]
-        return numbers.plain(last) if last.isdigit() else response
+        return numbers.strip_zeros(last) if last.isdigit() else response
 
     def _stencil_rule(self) -> "MultiplicationRule | None":
         return None if self.config.spaces else MultiplicationRule()
@@ -77,34 +79,38 @@ class LongMultiplication(BuiltInTask):
 
     def _write(self, a: np.ndarray, b: np.ndarray, n: np.ndarray, m: np.ndarray, rng: Generator | None) -> Sequences:
         """Write the factors, which are lowest digit first and have `n` and `m` digits, and all that follows them."""
-        count, width, height = len(a), a.shape[1] + 1, b.shape[1]
-        digits, carries = _add_rows(numbers.widened(a, width), b)
-        place, row, in_row = np.arange(width) + 2, np.arange(height) + 1, first(n + 1, width)
+        count, height = b.shape
+        width = a.shape[1] + 1
+        digits, carries = _add_rows(numbers.pad_digits(a, width), b)
+        place = np.arange(width) + 2
+        row = np.arange(height) + 1
+        in_row = length_mask(n + 1, width)
 
         # A row starts with ">", which stands for the carry into its lowest digit. Every digit follows its carry.
         cells = np.stack([carries, digits], -1) + FIRST_DIGIT
         cells[:, :, 0, 0] = self.codes[">"]
-        kept = (first(m, height)[:, :, None] & in_row[:, None])[..., None]
+        kept = (length_mask(m, height)[:, :, None] & in_row[:, None])[..., None]
         grid = cells, place[:, None] - [1, 0], row[:, None, None], np.array([_CARRY, _DIGIT]), kept
-        tokens, *ids, keep = (np.broadcast_to(x, cells.shape).reshape(count, -1) for x in grid)
-        pad = Segment(tokens, tuple(ids), keep, tokens != self.codes[">"])
+        # The first ">" ends the prompt, and so is no part of the scratchpad.
+        tokens, *ids, keep = (np.broadcast_to(x, cells.shape).reshape(count, -1)[:, 1:] for x in grid)
+        scratchpad = Segment(tokens, tuple(ids), keep, tokens != self.codes[">"])
 
         def number(values: np.ndarray, keep: np.ndarray, *ids: np.ndarray | int) -> Segment:
             return Segment(values + FIRST_DIGIT, ids, keep, True).reversed()
 
         last = m[:, None]
         prompt = [
-            number(a, first(n, width - 1), place[:-1], 0, _FIRST),
+            number(a, length_mask(n, width - 1), place[:-1], 0, _FIRST),
             self.sign("*", 0, 0, 0),
-            number(b, first(m, height), 0, row, _SECOND),
+            number(b, length_mask(m, height), 0, row, _SECOND),
             self.sign(">", 1, 1, _CARRY),
         ]
         response = [
-            Segment(pad.tokens[:, 1:], tuple(x[:, 1:] for x in pad.places), pad.keep[:, 1:], pad.digits[:, 1:]),
+            scratchpad,
             self.sign(">", 1, last + 1, _CARRY),
             self.sign("=", n[:, None] + 3, last, _PRODUCT),
             number(digits[np.arange(count), m - 1], in_row, place, last, _PRODUCT),
-            number(digits[:, :, 0], first(m - 1, height), 2, row, _PRODUCT),
+            number(digits[:, :, 0], length_mask(m - 1, height), 2, row, _PRODUCT),
         ]
         return self.assemble(count, prompt, response, rng)
 
@@ -115,7 +121,7 @@ def _add_rows(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     above = np.zeros_like(a)
     for row in range(b.shape[1]):
         totals = a * b[:, row, None] + above
-        digits[:, row] = numbers.carried(totals)
+        digits[:, row] = numbers.propagate_carries(totals)
         carries[:, row] = (digits[:, row] - totals) % 10  # a carry is at most 9
         above[:, :-1] = digits[:, row, 1:]
     return digits, carries
@@ -158,15 +164,17 @@ class MultiplicationRule:
 def _in_rows(b: str, above: list[str]) -> Iterator[StencilContext]:
     """Every context of the rows that multiply by `b`, whatever the first factor, and whichever digits they add.
 
-    A cell depends on those before it through its carry alone, so the search ends when no new carry appears.
+    A cell depends on earlier cells through its carry alone, so the search ends when no new carry appears.
     """
     carries = [">"]
     for carry in carries:
         for a, added in product(_DIGITS, above):
-            out, digit = map(str, divmod(int(a) * int(b) + int(added or 0) + int(carry.replace(">", "0")), 10))
+            total = int(a) * int(b) + int(added or 0) + (0 if carry == ">" else int(carry))
+            out, digit = map(str, divmod(total, 10))
             yield _after_carry(carry, a, b, added, digit)
             yield _after_digit(digit, a, b, carry, out)
-            carries += [out] * (out not in carries)
+            if out not in carries:
+                carries.append(out)
     for carry in carries[1:]:  # past the first factor, the last carry is the row's top digit
         yield _after_carry(carry, "", b, "", carry)
         yield _after_digit(carry, "", b, carry, ">")

@@ -34,26 +34,25 @@ class Majority(Task):
                 drawn = (rng.permutation(length) >= rng.integers(length, endpoint=True)).astype(int)
             else:
                 drawn = rng.integers(len(self.letters), size=length)
-            if (example := _written(self._text(drawn))) is not None:
+            example = _example(self._text(drawn))
+            if example is not None:
                 return example
 
     def hard_example(self, rng: Generator, length: int) -> Example | None:
         winner, loser = rng.choice(len(self.letters), 2, replace=False)
-        return _written(self._text(np.where(rng.permutation(length) <= length // 2, winner, loser)))
+        return _example(self._text(np.where(rng.permutation(length) <= length // 2, winner, loser)))
 
     def parse(self, problem: str) -> Example:
-        text = "".join(numbers.tidy(problem).split())
-        if not text or set(text) - set(self.letters):
-            raise InputError(f"expected a string of the symbols {self.letters}, not {shorten(problem)!r}")
-        if (example := _written(numbers.within_limit(text))) is None:
+        example = _example(numbers.read_string(problem, self.letters))
+        if example is None:
             raise InputError(f"no one symbol is the most frequent in {shorten(problem)!r}")
         return example
 
     def _text(self, drawn: np.ndarray) -> str:
-        return "".join(map(self.letters.__getitem__, drawn.tolist()))
+        return "".join([self.letters[number] for number in drawn.tolist()])
 
 
-def _written(text: str) -> Example | None:
+def _example(text: str) -> Example | None:
     """The example that asks about this text, or None if two symbols tie."""
     (winner, most), *rest = Counter(text).most_common(2)
     return None if rest and rest[0][1] == most else Example(text + "=", winner)

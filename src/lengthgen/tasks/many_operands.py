@@ -13,7 +13,7 @@ from pydantic import Field
 
 from lengthgen.config.spec import Length
 from lengthgen.tasks import numbers
-from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, first
+from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, length_mask
 from lengthgen.tasks.base import Size
 from lengthgen.tasks.sequences import Sequences
 
@@ -33,7 +33,7 @@ class ManyOperands(BuiltInTask):
         return size.length * (size.second or self.config.train_operands)
 
     def least_tokens(self, size: Size) -> int:
-        super().least_tokens(size)
+        super().least_tokens(size)  # refuses a size that is too large
         operands = size.second or self.config.train_operands
         return 2 * operands * (size.length + len(str(operands)))
 
@@ -46,7 +46,7 @@ class ManyOperands(BuiltInTask):
         if self.config.one_length:
             own[np.arange(count), rng.integers(0, counts)] = lengths
         operands = numbers.draw(rng, own.ravel(), lengths.max()).reshape(*own.shape, -1)
-        return self._write(operands, (own * first(counts, counts.max())).max(1), counts, rng)
+        return self._write(operands, (own * length_mask(counts, counts.max())).max(1), counts, rng)
 
     def test_batch(self, rng: Generator, count: int, size: Size, hard: bool) -> Sequences:
         many = size.second or self.config.train_operands
@@ -59,38 +59,39 @@ class ManyOperands(BuiltInTask):
         operands = numbers.read_operands(problem, "+", "57+48+96", count=None)
         length = max(operand.shape[1] for operand in operands)
         self.least_tokens(Size(length, len(operands)))  # all are padded to the longest
-        stacked = np.stack([numbers.widened(operand, length) for operand in operands], 1)
+        stacked = np.stack([numbers.pad_digits(operand, length) for operand in operands], 1)
         return self._write(stacked, np.array([length]), np.array([len(operands)]), None)
 
     def answer(self, response: str) -> str:
         last = response.rpartition(">")[2]
-        return numbers.plain(last[::-1]) if last.isdigit() else response
+        return numbers.strip_zeros(last[::-1]) if last.isdigit() else response
 
     def _write(self, operands: np.ndarray, lengths: np.ndarray, counts: np.ndarray, rng: Generator | None) -> Sequences:
+        """Write operands (batch, most, digits), of which each example has `counts` of up to `lengths` digits."""
         batch, most, _ = operands.shape
         widths = np.array([_digits_of_largest(n, m) for n, m in zip(lengths.tolist(), counts.tolist(), strict=True)])
         width = max(widths.max(), operands.shape[2])
-        present = first(counts, most)[:, :, None]
-        operands = numbers.widened(operands, width) * present
-        sums = numbers.carried(np.pad(operands.cumsum(1), ((0, 0), (1, 0), (0, 0))))
+        present = length_mask(counts, most)[:, :, None]
+        operands = numbers.pad_digits(operands, width) * present
+        sums = numbers.propagate_carries(np.pad(operands.cumsum(1), ((0, 0), (1, 0), (0, 0))))
+        slots = np.arange(width + 1)  # a number's sign, and then its digits from the lowest
 
-        # Each number with its sign in slot 0, lowest digit first. An operand is then mirrored.
-        def block(digits: np.ndarray, signs: np.ndarray, keep: np.ndarray, order: int) -> Segment:
-            shape = (batch, digits.shape[1], width + 1)
-            tokens = np.concatenate([np.broadcast_to(signs[:, None], (*shape[:2], 1)), digits + FIRST_DIGIT], 2)
-            slots, rows = np.arange(width + 1), np.arange(shape[1])[:, None]
+        def block(digits: np.ndarray, sign: str, keep: np.ndarray, mirrored: bool) -> Segment:
+            """Write several numbers, each after its sign, or if `mirrored` highest digit first and before its sign."""
+            tokens = np.pad(digits + FIRST_DIGIT, ((0, 0), (0, 0), (1, 0)), constant_values=self.codes[sign])
+            rows = np.arange(digits.shape[1])[:, None]
             arrays = (tokens, slots + 1, rows + 1, keep & (slots <= widths[:, None, None]), slots > 0)
-            tokens, place, number, kept, is_digit = (
-                np.broadcast_to(x, shape)[..., ::order].reshape(batch, -1) for x in arrays
+            order = -1 if mirrored else 1
+            flat, place, number, kept, is_digit = (
+                np.broadcast_to(x, tokens.shape)[..., ::order].reshape(batch, -1) for x in arrays
             )
-            return Segment(tokens, (place, number), kept, is_digit)
+            return Segment(flat, (place, number), kept, is_digit)
 
-        last_sign = (np.arange(most) == counts[:, None] - 1)[:, :, None] & (np.arange(width + 1) == 0)
-        given = block(operands, np.full(most, self.codes["+"]), present & ~last_sign, -1)
-        steps = first(counts + 1, most + 1)[:, :, None] & (np.arange((most + 1) * (width + 1)) > 0).reshape(
-            most + 1, -1
-        )
-        scratchpad = block(sums, np.full(most + 1, self.codes[">"]), steps, 1)
+        # "=" stands in for the sign after the last operand, and for the sign before the first sum.
+        last_sign = (np.arange(most) == counts[:, None] - 1)[:, :, None] & (slots == 0)
+        first_sign = (np.arange(most + 1) == 0)[:, None] & (slots == 0)
+        given = block(operands, "+", present & ~last_sign, mirrored=True)
+        scratchpad = block(sums, ">", length_mask(counts + 1, most + 1)[:, :, None] & ~first_sign, mirrored=False)
         return self.assemble(batch, [given, self.sign("=", 1, 1)], [scratchpad], rng)
 
 

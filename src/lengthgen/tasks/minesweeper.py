@@ -13,11 +13,14 @@ from numpy.random import Generator
 
 from lengthgen.errors import InputError, shorten
 from lengthgen.tasks import numbers
-from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, first
+from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, length_mask
 from lengthgen.tasks.base import Size
 from lengthgen.tasks.sequences import Sequences
 
 _MARK = "/"
+_DENSITY = (0.10, 0.25)
+_HARD_DENSITY = (0.25, 0.5)
+"""The range from which each board draws its share of mines."""
 
 
 class Minesweeper(BuiltInTask):
@@ -33,7 +36,7 @@ class Minesweeper(BuiltInTask):
     presentation_keys = BuiltInTask.presentation_keys | {"row_marks"}
 
     def extra_names(self) -> list[str]:
-        return [_MARK] * self.config.row_marks
+        return [_MARK] if self.config.row_marks else []
 
     def answer(self, response: str) -> str:
         return response.removeprefix(_MARK)
@@ -43,15 +46,15 @@ class Minesweeper(BuiltInTask):
 
     def training_batch(self, rng: Generator, count: int) -> Sequences:
         widths, heights = self.draw_lengths(rng, count), self.draw_lengths(rng, count)
-        return self._write(_draw(rng, count, heights.max(), widths.max(), 0.10, 0.25), heights, widths, rng)
+        return self._write(_draw(rng, count, heights.max(), widths.max(), _DENSITY), heights, widths, rng)
 
     def test_batch(self, rng: Generator, count: int, size: Size, hard: bool) -> Sequences:
         height, width = size.second or size.length, size.length
-        mines = _draw(rng, count, height, width, *((0.25, 0.5) if hard else (0.10, 0.25)))
+        mines = _draw(rng, count, height, width, _HARD_DENSITY if hard else _DENSITY)
         return self._write(mines, np.full(count, height), np.full(count, width), None)
 
     def pose(self, problem: str) -> Sequences:
-        rows = re.split(r"[\s/,]+", numbers.tidy(problem).upper())
+        rows = re.split(r"[\s/,]+", numbers.strip_problem(problem).upper())
         if not rows[0] or len(set(map(len, rows))) > 1 or set("".join(rows)) - set("ME"):
             raise InputError(f"expected rows of M and E of one length, as in MEE/EEM, not {shorten(problem)!r}")
         mines = np.array([[[cell == "M" for cell in row] for row in rows]])
@@ -59,7 +62,7 @@ class Minesweeper(BuiltInTask):
 
     def _write(self, mines: np.ndarray, heights: np.ndarray, widths: np.ndarray, rng: Generator | None) -> Sequences:
         count, height, width = mines.shape
-        inside = first(heights, height)[:, :, None] & first(widths, width)[:, None, :]
+        inside = length_mask(heights, height)[:, :, None] & length_mask(widths, width)[:, None, :]
         framed = np.pad(mines & inside, ((0, 0), (1, 1), (1, 1))).astype(np.int64)
         around = sum(framed[:, y : y + height, x : x + width] for y, x in product(range(3), repeat=2))
 
@@ -71,9 +74,10 @@ class Minesweeper(BuiltInTask):
             rows, columns = np.divmod(np.arange(height * (width + 1)), width + 1)
             return Segment(tokens.reshape(count, -1), (columns + 1, rows + 2), keep.reshape(count, -1))
 
-        given, solved = board(self.codes["E"], False), board(around + FIRST_DIGIT, self.config.row_marks)
+        given = board(self.codes["E"], marked=False)
+        solved = board(around + FIRST_DIGIT, marked=self.config.row_marks)
         return self.assemble(count, [given, self.sign("=", 1, 1)], [solved], rng)
 
 
-def _draw(rng: Generator, count: int, height: int, width: int, low: float, high: float) -> np.ndarray:
-    return rng.random((count, height, width)) < rng.uniform(low, high, (count, 1, 1))
+def _draw(rng: Generator, count: int, height: int, width: int, density: tuple[float, float]) -> np.ndarray:
+    return rng.random((count, height, width)) < rng.uniform(*density, (count, 1, 1))

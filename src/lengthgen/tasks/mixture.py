@@ -19,8 +19,7 @@ from lengthgen.config.spec import Positive, Spec, TestName
 from lengthgen.errors import InputError, shorten, suggest, under
 from lengthgen.ids import InputBounds
 from lengthgen.tasks.base import Size
-from lengthgen.tasks.pairs import Pairs
-from lengthgen.tasks.rule.task import RuleTask
+from lengthgen.tasks.from_files import FileSource
 from lengthgen.tasks.sequences import Sequences
 from lengthgen.tasks.symbolic import Task
 
@@ -38,13 +37,14 @@ class Mixture(Task):
 
     @classmethod
     def choose_parts(cls, config: Config, choose: Callable[[Any], Choice[Any]]) -> dict[str, Choice[Any]]:
-        inherited, chosen = config.model_dump(exclude={"parts"}, exclude_defaults=True), {}
+        inherited = config.model_dump(exclude={"parts"}, exclude_defaults=True)
+        chosen = {}
         for name, value in sorted(config.parts.items()):  # their order numbers the tokens, and must not be the file's
             with under(f"parts.{name}"):
                 table = as_table(value)
                 _Weight.read({"weight": table.pop("weight", 1.0)})
                 chosen[name] = choose(inherited | table)
-                if not issubclass(chosen[name].cls, Task) or issubclass(chosen[name].cls, Mixture | Pairs | RuleTask):
+                if not issubclass(chosen[name].cls, Task) or issubclass(chosen[name].cls, Mixture | FileSource):
                     raise InputError(f'a part must draw its own examples, which "{table["kind"]}" does not')
         if config.train_length not in [part.config.train_length for part in chosen.values()]:  # type: ignore[attr-defined]
             raise InputError("no part trains up to this length, so no verdict could rest on it", "train_length")
@@ -54,9 +54,10 @@ class Mixture(Task):
         super().__init__(config)
         markers = [f"[{name}]" for name in tasks]
         self.symbols = [*markers, *(symbol for task in tasks.values() for symbol in task.names[1:])]
-        self._separator = max(task._separator for task in tasks.values())
-        levels = {len(task.footprint(None).places) for task in tasks.values()}
-        self.parts = {name: Part(task, self.names, f"[{name}]", len(levels) == 1) for name, task in tasks.items()}
+        self._separator = " " if any(task._separator for task in tasks.values()) else ""
+        # A batch has one number of ID levels, so coupled IDs are dropped unless all parts agree in that.
+        keeps_ids = len({len(task.footprint(None).places) for task in tasks.values()}) == 1
+        self.parts = {name: Part(task, self.names, f"[{name}]", keeps_ids) for name, task in tasks.items()}
         weights = np.array([as_table(config.parts[name]).get("weight", 1) for name in tasks])
         self.shares = weights / weights.sum()
         units = {tasks[name].unit for name in self.judged}
@@ -96,12 +97,13 @@ class Mixture(Task):
         return self.parts[self.judged[0]].test_batch(rng, count, size, hard)
 
     def least_tokens(self, size: Size) -> int:
-        return max(self._of_each(lambda part: part.least_tokens(size)))
+        return max(self._measure_parts(lambda part: part.least_tokens(size)))
 
     def footprint(self, size: Size | None) -> InputBounds:
-        return reduce(or_, self._of_each(lambda part: part.footprint(size)))
+        return reduce(or_, self._measure_parts(lambda part: part.footprint(size)))
 
-    def _of_each(self, measure: Callable[["Part"], Any]) -> list[Any]:
+    def _measure_parts(self, measure: Callable[["Part"], Any]) -> list[Any]:
+        """Measure each part. An error names the part."""
         found = []
         for name, part in self.parts.items():
             try:
@@ -124,7 +126,9 @@ class Mixture(Task):
     def route(self, problem: str) -> tuple["Part", str]:
         """The part that a typed problem names, and the rest of the problem."""
         name, colon, rest = problem.partition(":")
-        if not colon or (name := name.strip().lower()) not in self.parts:
+        if colon:
+            name = name.strip().lower()
+        if not colon or name not in self.parts:
             raise InputError(
                 f'start with a part\'s name, as in "{self.judged[0]}: …", not {shorten(problem)!r}. '
                 + suggest(name, self.parts)
@@ -141,8 +145,12 @@ class Part(Task):
 
     def __init__(self, task: Task, names: list[str], marker: str, keeps_ids: bool) -> None:
         super().__init__(task.config)
-        self.task, self.symbols, self._separator, self._keeps_ids = task, names[1:], task._separator, keeps_ids
-        self._tokens, self._marker = np.array([self.codes[name] for name in task.names]), self.codes[marker]
+        self.task = task
+        self.symbols = names[1:]
+        self._separator = task._separator
+        self._keeps_ids = keeps_ids
+        self._marker = self.codes[marker]
+        self._tokens = np.array([self.codes[name] for name in task.names])
 
     def _translate(self, own: Sequences) -> Sequences:
         tokens = self._tokens[own.tokens]

@@ -15,7 +15,7 @@ from pydantic import Field
 from lengthgen.config.spec import Count, Positive
 from lengthgen.errors import InputError, shorten
 from lengthgen.tasks.base import Size
-from lengthgen.tasks.numbers import tidy
+from lengthgen.tasks.numbers import strip_problem
 from lengthgen.tasks.symbolic import Example, Task
 
 
@@ -31,12 +31,12 @@ class AssociativeRecall(Task):
         """The g-th place is drawn with weight g^(power − 1), so that early ones are likelier. 1 makes all alike."""
 
     unit = "pairs"
-    _tokens_a_cell = 2
+    _tokens_per_cell = 2
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.symbols = list(map(str, range(config.alphabet)))
-        self._separator = " "
+        self._separator = " "  # also where every number has one digit
 
     def cells(self, size: Size) -> int:
         return size.length * (1 + self.config.slots)
@@ -47,18 +47,22 @@ class AssociativeRecall(Task):
         return super().least_tokens(size)
 
     def example(self, rng: Generator, length: int) -> Example:
-        alphabet, slots = self.config.alphabet, length * self.config.slots
+        alphabet = self.config.alphabet
+        slots = length * self.config.slots
         keys = rng.choice(alphabet // 2, length, replace=False)
         values = alphabet // 2 + rng.choice(alphabet - alphabet // 2, length, replace=False)
         # Sorting by log weight plus Gumbel noise draws one place after another, each by its weight.
         urgency = (self.config.power - 1) * np.log(np.arange(1, slots + 1)) + rng.gumbel(size=slots)
-        places, pairs = np.argsort(-urgency)[:length], np.stack([keys, values], 1)
-        queries, scored = rng.integers(alphabet, size=(slots, 2)), np.zeros((slots, 2), bool)
-        queries[places], scored[places, 1] = pairs, True
+        places = np.argsort(-urgency)[:length]
+        pairs = np.stack([keys, values], 1)
+        queries = rng.integers(alphabet, size=(slots, 2))
+        queries[places] = pairs
+        scored = np.zeros((slots, 2), bool)
+        scored[places, 1] = True
         return Example(_words(pairs), _words(queries), scored=scored.ravel().tolist())
 
     def parse(self, problem: str) -> Example:
-        pairs, mark, queries = (part.replace(",", " ").split() for part in tidy(problem).partition("?"))
+        pairs, mark, queries = (part.replace(",", " ").split() for part in strip_problem(problem).partition("?"))
         table = dict(zip(pairs[::2], pairs[1::2], strict=False))
         known = all(word.isdigit() and word in self.codes for word in pairs)
         if not (mark and queries and known and 2 * len(table) == len(pairs) and set(queries) <= set(table)):

@@ -42,16 +42,10 @@ class Multiplication(Arithmetic):
 
     def test_batch(self, rng: Generator, count: int, size: Size, hard: bool) -> Sequences:
         lengths = np.full(count, size.length)
-        long, short = numbers.draw(rng, lengths, size.length), self._draw_multipliers(rng, count)
+        long = numbers.draw(rng, lengths, size.length)
+        short = self._draw_multipliers(rng, count)
         if hard:
-            # The digits of j/m, rounded up: times m they give j 0 0 … 0, so one carry crosses every column.
-            short[:, 0] = rng.choice([3, 7, 9], count)
-            factor = short @ 10 ** np.arange(short.shape[1])
-            remainder = rng.integers(factor // 10 + 1, factor)
-            for place in reversed(range(min(size.length, 100))):
-                long[:, size.length - min(size.length, 100) + place], remainder = np.divmod(10 * remainder, factor)
-            _repeat_period(long, factor)
-            long[:, 0] = np.minimum(long[:, 0] + 1, 9)
+            _chain_carries(rng, long, short)
         return self._write(long, lengths, short, rng)
 
     def pose(self, problem: str) -> Sequences:
@@ -61,7 +55,7 @@ class Multiplication(Arithmetic):
             long, short = short, long
         if short.shape[1] > width:
             raise InputError(f"one factor must be below {10**width}: the model was trained on no others")
-        return self._write(long, np.array([long.shape[1]]), numbers.widened(short, width), None)
+        return self._write(long, np.array([long.shape[1]]), numbers.pad_digits(short, width), None)
 
     def columns(self) -> Columns | None:
         fits = self.by_columns() and self.config.multiplier_first and self.config.multiplier_digits == 1
@@ -71,40 +65,44 @@ class Multiplication(Arithmetic):
         return rng.integers(0, 10, (count, self.config.multiplier_digits))
 
     def _write(
-        self,
-        long: np.ndarray,
-        lengths: np.ndarray,
-        short: np.ndarray,
-        rng: Generator | None,
-        training: bool = False,
+        self, long: np.ndarray, lengths: np.ndarray, short: np.ndarray, rng: Generator | None, training: bool = False
     ) -> Sequences:
+        """Write the factors and their product. `lengths` has the long factor's digits. A typed problem has no `rng`."""
         extra = short.shape[1]
         factor = short @ 10 ** np.arange(extra)
-        product = numbers.carried(numbers.widened(long * factor[:, None], long.shape[1] + extra))
-        counts = lengths + extra if self.config.zero_pad else numbers.significant(product)
+        product = numbers.propagate_carries(numbers.pad_digits(long * factor[:, None], long.shape[1] + extra))
+        counts = lengths + extra if self.config.zero_pad else numbers.count_digits(product)
         places = np.arange(1, product.shape[1] + 2)[None]  # the signs', then each digit's
         if not self.config.multiplier_first:
             places = (lengths + extra + 2)[:, None] - places
         signs, places = places[:, :1], places[:, 1:]
         hints = self.draw_hints(rng, lengths + extra, training)
-        short_places = places * (not self.config.multiplier_first)
+        short_places = np.zeros_like(places) if self.config.multiplier_first else places
         factors = [
             self.number(long, lengths, places, hints, answer=False),
             self.number(short, np.full_like(lengths, extra), short_places, hints, answer=False),
         ]
         left, right = factors[::-1] if self.config.multiplier_first else factors
-        rng = rng if training else None
+        rng = rng if training else None  # tests get neither decoys nor spaces
         decoys = self.draw_decoys(rng, hints, lengths + extra)
         prompt = [*decoys, left, self.sign("*", signs), right, self.sign("=", signs)]
         result = self.number(product, counts, places, hints, answer=True)
         return self.assemble(len(long), prompt, [result], rng)
 
 
-def _repeat_period(long: np.ndarray, factor: np.ndarray) -> None:
-    """Continue each row's top 100 digits downwards. The digits of j/m repeat, with a period below m."""
-    for row, modulus in zip(long[:, ::-1], factor.tolist(), strict=True):
+def _chain_carries(rng: Generator, long: np.ndarray, short: np.ndarray) -> None:
+    """Make one carry cross every column: the digits of a fraction j/m, rounded up, times m give j 0 0 … 0."""
+    count, width = long.shape
+    short[:, 0] = rng.choice([3, 7, 9], count)  # m shares no factor with 10, so the digits of j/m repeat
+    factor = short @ 10 ** np.arange(short.shape[1])
+    remainder = rng.integers(factor // 10 + 1, factor)
+    highest_first = long[:, ::-1]
+    for place in range(min(width, 100)):  # their period is below m, which is below 100
+        highest_first[:, place], remainder = np.divmod(10 * remainder, factor)
+    for row, modulus in zip(highest_first, factor.tolist(), strict=True):
         period = next(steps for steps in range(1, modulus) if pow(10, steps, modulus) == 1)
-        row[:] = np.resize(row[:period], len(row))
+        row[:] = np.resize(row[:period], width)
+    long[:, 0] = np.minimum(long[:, 0] + 1, 9)
 
 
 class MultiplicationColumns(Columns):

@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from lengthgen.config.spec import MAX_LENGTH
 from lengthgen.errors import InputError, shorten
-from lengthgen.tasks.assembly import first
+from lengthgen.tasks.assembly import length_mask
 
 _SEPARATORS = ",_'’ \u00a0\u2009\u202f"
 _PLAIN = re.compile(r"[0-9]+")
@@ -18,24 +18,25 @@ _PLAIN = re.compile(r"[0-9]+")
 
 def draw(rng: Generator, counts: np.ndarray, width: int, leading_zeros: bool = False) -> np.ndarray:
     """Draw uniform numbers of exactly `counts` digits. Zero counts as a number of one digit."""
-    digits = rng.integers(0, 10, (len(counts), width)) * first(counts, width)
+    digits = rng.integers(0, 10, (len(counts), width)) * length_mask(counts, width)
     if not leading_zeros:
         digits[np.arange(len(counts)), counts - 1] = rng.integers(counts > 1, 10)
     return digits
 
 
-def significant(digits: np.ndarray) -> np.ndarray:
+def count_digits(digits: np.ndarray) -> np.ndarray:
     """How many digits each number has without leading zeros."""
     return np.maximum(((digits > 0) * np.arange(1, digits.shape[-1] + 1)).max(-1), 1)
 
 
-def widened(digits: np.ndarray, width: int) -> np.ndarray:
+def pad_digits(digits: np.ndarray, width: int) -> np.ndarray:
+    """Add leading zeros, up to `width` digits."""
     out = np.zeros((*digits.shape[:-1], width), digits.dtype)
     out[..., : digits.shape[-1]] = digits
     return out
 
 
-def carried(columns: np.ndarray) -> np.ndarray:
+def propagate_carries(columns: np.ndarray) -> np.ndarray:
     """The digits of the number whose columns hold these totals. The top columns must leave room."""
     while columns.max() > 18:
         carry, columns = np.divmod(columns, 10)
@@ -53,7 +54,7 @@ def to_array(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("ascii"), np.uint8)[None].astype(np.int64) - ord("0")
 
 
-def tidy(problem: str) -> str:
+def strip_problem(problem: str) -> str:
     """Strip a typed problem of a byte-order mark, outer spaces and a final equals sign."""
     text = problem.removeprefix("\ufeff").strip().removesuffix("=").strip()
     if len(text) > 3 * MAX_LENGTH:
@@ -63,16 +64,25 @@ def tidy(problem: str) -> str:
 
 def read_operands(problem: str, signs: str, example: str, count: int | None = 2) -> list[np.ndarray]:
     """Read the whole numbers between any of `signs`, each as (1, digits) without leading zeros."""
-    parts = re.split(f"[{re.escape(signs)}]", tidy(problem))
+    parts = re.split(f"[{re.escape(signs)}]", strip_problem(problem))
     if len(parts) < 2 or len(parts) != (count or len(parts)):
         wanted = "two" if count else "two or more"
         raise InputError(
             f'expected {wanted} whole numbers joined by "{signs[0]}", as in {example}, not {shorten(problem)!r}'
         )
-    return [to_array(within_limit(_read_number(part.strip()).lstrip("0") or "0"))[:, ::-1] for part in parts]
+    operands = (check_length(strip_zeros(_read_number(part.strip()))) for part in parts)
+    return [to_array(operand)[:, ::-1] for operand in operands]
 
 
-def within_limit(digits: str) -> str:
+def read_string(problem: str, symbols: str) -> str:
+    """Read a typed string of these symbols, which may have spaces between them."""
+    text = "".join(strip_problem(problem).split())
+    if not text or set(text) - set(symbols):
+        raise InputError(f"expected a string of the symbols {symbols}, not {shorten(problem)!r}")
+    return check_length(text)
+
+
+def check_length(digits: str) -> str:
     """Refuse a typed number or string that is longer than any test may be."""
     if len(digits) > MAX_LENGTH:
         raise InputError(f"the problem has a length of {len(digits):,}; the most is {MAX_LENGTH:,}")
@@ -80,30 +90,33 @@ def within_limit(digits: str) -> str:
 
 
 def _read_number(text: str) -> str:
+    """The digits of a whole number, which may be grouped as in 1,234,567 or 12,34,567."""
     if _PLAIN.fullmatch(text):
         return text
     if not text:
         raise InputError("a number is missing beside the sign")
-    if strange := re.search(f"[^0-9{_SEPARATORS}]", text):
+    strange = re.search(f"[^0-9{_SEPARATORS}]", text)
+    if strange:
         raise InputError(
             f"{shorten(text)!r} holds {strange[0]!r}. Only whole numbers of 0 or more are taken, in the digits 0-9."
         )
     mark = next(character for character in text if character in _SEPARATORS)
-    head, *middle, tail = groups = text.split(mark)
+    head, *middle, tail = text.split(mark)
+    digits = text.replace(mark, "")
     sizes = {len(group) for group in middle}
     thousands = 1 <= len(head) <= 3 and sizes <= {3}
     lakhs = 1 <= len(head) <= 2 and sizes == {2} and mark == ","
-    if not ((thousands or lakhs) and len(tail) == 3 and _PLAIN.fullmatch(digits := "".join(groups))):
+    if not ((thousands or lakhs) and len(tail) == 3 and _PLAIN.fullmatch(digits)):
         raise InputError(f"{shorten(text)!r} is not grouped in thousands, so it could mean several things")
     if head.startswith("0"):
-        decimal = f"{int(head)}.{''.join(groups[1:])}"
+        decimal = f"{int(head)}.{digits[len(head) :]}"
         raise InputError(
-            f"{shorten(text)!r} could be the fraction {shorten(decimal)} or the whole number {shorten(plain(digits))}. "
-            "Only whole numbers are taken: write it without its leading zero."
+            f"{shorten(text)!r} could be the fraction {shorten(decimal)} or the whole number "
+            f"{shorten(strip_zeros(digits))}. Only whole numbers are taken: write it without its leading zero."
         )
     return digits
 
 
-def plain(digits: str) -> str:
+def strip_zeros(digits: str) -> str:
     """Drop the leading zeros of a number that is written highest digit first."""
     return digits.lstrip("0") or digits[:1]

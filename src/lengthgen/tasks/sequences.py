@@ -42,9 +42,12 @@ class Batch:
 
     def rows(self, rows: slice | Tensor) -> "Batch":
         """Pick some examples, without the padding that only others needed."""
-        real = None if self.real is None else self.real[rows]
-        width = self.tokens.shape[1] if real is None else int(real.any(0).sum())
-        real = None if real is None or real[:, :width].all() else real[:, :width]
+        real = None
+        width = self.tokens.shape[1]
+        if self.real is not None:
+            real = self.real[rows]
+            width = int(real.any(0).sum())
+            real = None if real[:, :width].all() else real[:, :width]
         ids = self.ids if len(self.ids) == 1 else self.ids[rows]
         tokens, following, scored = (x[rows, :width] for x in (self.tokens, self.following, self.scored))
         documents = None if self.documents is None else self.documents[rows, :width]
@@ -68,6 +71,7 @@ class Sequences:
     places: np.ndarray | None = None
     """(batch, n, levels): coupled IDs at their lowest start."""
     digits: np.ndarray | None = None
+    """True on the tokens that are digits, for Abacus IDs."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -79,7 +83,8 @@ class Sequences:
     @classmethod
     def stack(cls, groups: list["Sequences"]) -> Self:
         """Join the rows of all groups, in order."""
-        count, width = sum(map(len, groups)), max(group.tokens.shape[1] for group in groups)
+        count = sum(map(len, groups))
+        width = max(group.tokens.shape[1] for group in groups)
         stacked = [x if x is None else np.zeros((count, width, *x.shape[2:]), x.dtype) for x in groups[0]._arrays()]
         row = 0
         for group in groups:

@@ -11,7 +11,7 @@ from pydantic import Field
 from lengthgen.config.spec import Count
 from lengthgen.errors import InputError, shorten
 from lengthgen.tasks.base import Size
-from lengthgen.tasks.numbers import tidy
+from lengthgen.tasks.numbers import strip_problem
 from lengthgen.tasks.symbolic import Example, Task
 
 
@@ -25,12 +25,12 @@ class Sort(Task):
         """No number comes twice in an example, so no length may pass `alphabet`."""
 
     unit = "numbers"
-    _tokens_a_cell = 2
+    _tokens_per_cell = 2
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.symbols = [*map(str, range(config.alphabet)), "="]
-        self._separator = " "
+        self._separator = " "  # also where every number has one digit
 
     def least_tokens(self, size: Size) -> int:
         if self.config.distinct and size.length > self.config.alphabet:
@@ -41,22 +41,22 @@ class Sort(Task):
         return super().least_tokens(size)
 
     def example(self, rng: Generator, length: int) -> Example:
-        return _written(rng.choice(self.config.alphabet, length, replace=not self.config.distinct).tolist())
+        return _example(rng.choice(self.config.alphabet, length, replace=not self.config.distinct).tolist())
 
     def hard_example(self, rng: Generator, length: int) -> Example:
         span = min(length, self.config.alphabet)
         lowest = rng.integers(self.config.alphabet - span, endpoint=True)
-        return _written((lowest + rng.permutation(length) % span).tolist())
+        return _example((lowest + rng.permutation(length) % span).tolist())
 
     def parse(self, problem: str) -> Example:
-        words = tidy(problem).replace(",", " ").split()
+        words = strip_problem(problem).replace(",", " ").split()
         if not words or not all(word.isdigit() and word in self.codes for word in words):
             raise InputError(
                 f"expected numbers from 0 to {self.config.alphabet - 1}, with spaces or commas between them, "
                 f"not {shorten(problem)!r}"
             )
-        return _written(list(map(int, words)))
+        return _example(list(map(int, words)))
 
 
-def _written(numbers: list[int]) -> Example:
+def _example(numbers: list[int]) -> Example:
     return Example([*map(str, numbers), "="], [*map(str, sorted(numbers))])

@@ -5,14 +5,14 @@ $ 3 8 1 7 = 3 8 1 7 $      $ 3 8 1 7 = 7 1 8 3 $      $ 1 1 0 1 = 1 0 0 1 $
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from lengthgen.errors import InputError, shorten
 from lengthgen.tasks import numbers
-from lengthgen.tasks.assembly import BuiltInTask, Segment, digit_segment, first
+from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, digit_segment, length_mask
 from lengthgen.tasks.base import Size
 from lengthgen.tasks.columns import Column, Columns
 from lengthgen.tasks.sequences import Sequences
@@ -35,21 +35,19 @@ class Copy(BuiltInTask):
         return self._write(string, np.full(count, size.length), None)
 
     def pose(self, problem: str) -> Sequences:
-        text, allowed = "".join(numbers.tidy(problem).split()), self.symbols[:-1]
-        if not text or set(text) - set(allowed):
-            raise InputError(f"expected a string of the symbols {allowed}, not {shorten(problem)!r}")
-        return self._write(numbers.to_array(numbers.within_limit(text)), np.array([len(text)]), None)
+        text = numbers.read_string(problem, "".join(self.symbols[:-1]))
+        return self._write(numbers.to_array(text), np.array([len(text)]), None)
 
     def columns(self) -> Columns:
         return CopyColumns()
 
     def _write(self, string: np.ndarray, lengths: np.ndarray, rng: Generator | None) -> Sequences:
-        given, sign, response = self._segments(string, lengths, first(lengths, string.shape[1]))
-        return self.assemble(len(string), [given, sign], [response], rng)
+        given = digit_segment(string, np.arange(string.shape[1]) + 2, length_mask(lengths, string.shape[1]))
+        response = replace(given, tokens=self._respond(string) + FIRST_DIGIT)
+        return self.assemble(len(string), [given, self.sign("=", 1)], [response], rng)
 
-    def _segments(self, string: np.ndarray, lengths: np.ndarray, keep: np.ndarray) -> tuple[Segment, Segment, Segment]:
-        given = digit_segment(string, np.arange(string.shape[1]) + 2, keep)
-        return given, self.sign("=", 1), given
+    def _respond(self, string: np.ndarray) -> np.ndarray:
+        return string
 
 
 class Reverse(Copy):
@@ -58,9 +56,9 @@ class Reverse(Copy):
     def columns(self) -> Columns:
         return ReverseColumns()
 
-    def _segments(self, string: np.ndarray, lengths: np.ndarray, keep: np.ndarray) -> tuple[Segment, Segment, Segment]:
-        given = digit_segment(string, np.arange(string.shape[1]) + 1, keep)
-        return given, self.sign("=", lengths[:, None] + 1), given.reversed()
+    def _write(self, string: np.ndarray, lengths: np.ndarray, rng: Generator | None) -> Sequences:
+        given = digit_segment(string, np.arange(string.shape[1]) + 1, length_mask(lengths, string.shape[1]))
+        return self.assemble(len(string), [given, self.sign("=", lengths[:, None] + 1)], [given.reversed()], rng)
 
 
 class Parity(Copy):
@@ -75,9 +73,8 @@ class Parity(Copy):
     def columns(self) -> Columns:
         return ParityColumns()
 
-    def _segments(self, string: np.ndarray, lengths: np.ndarray, keep: np.ndarray) -> tuple[Segment, Segment, Segment]:
-        given, sign, _ = super()._segments(string, lengths, keep)
-        return given, sign, digit_segment(string.cumsum(1) % 2, given.places[0], keep)
+    def _respond(self, string: np.ndarray) -> np.ndarray:
+        return string.cumsum(1) % 2
 
 
 class CopyColumns(Columns):
@@ -110,4 +107,5 @@ class ParityColumns(CopyColumns):
     inputs = "any string of one or more bits"
 
     def after(self, state: Any) -> Iterable[Column]:
-        return [Column(str(bit), str(bit ^ (state or 0)), bit ^ (state or 0)) for bit in (0, 1)]
+        before = state or 0
+        return [Column(str(bit), str(bit ^ before), bit ^ before) for bit in (0, 1)]

@@ -58,7 +58,7 @@ class Task(DataSource):
     shifted_tests: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """The default of `eval.shifts`: further tests by name, each with the options that it changes."""
     presentation_keys = frozenset({"train_length", "min_length", "one_length"})
-    _tokens_a_cell: ClassVar[int] = 1
+    _tokens_per_cell: ClassVar[int] = 1
 
     def example(self, rng: Generator, length: int) -> Example:
         """Draw a random example of this length, from `rng` alone."""
@@ -81,10 +81,10 @@ class Task(DataSource):
         return None
 
     def _stencil_rule(self) -> StencilRule | None:
-        """What `columns` is for an ID window, for a stencil."""
+        """The task's stencil and its contexts, if a model with that stencil can be certified."""
         return None
 
-    # Built-in tasks override the next three with vectorized code.
+    # Built-in tasks override training_batch, test_batch and pose with vectorized code.
 
     def training_batch(self, rng: Generator, count: int) -> Sequences:
         return self._encode([self.example(rng, int(length)) for length in self.draw_lengths(rng, count)])
@@ -96,11 +96,11 @@ class Task(DataSource):
         return None if hard and examples[0] is None else self._encode(examples)
 
     def mixed_batch(self, rng: Generator, count: int, hard_share: float) -> Sequences:
-        hard = int(count * hard_share + rng.random())
-        groups = [self.training_batch(rng, count - hard)] if hard < count else []
-        if not hard:
+        hard_count = int(count * hard_share + rng.random())  # rounded at random, so that the mean is exact
+        groups = [self.training_batch(rng, count - hard_count)] if hard_count < count else []
+        if not hard_count:
             return groups[0]
-        drawn = self.test_batch(rng, hard, Size(int(self.draw_lengths(rng, 1)[0])), hard=True)
+        drawn = self.test_batch(rng, hard_count, Size(int(self.draw_lengths(rng, 1)[0])), hard=True)
         if drawn is None:
             return super().mixed_batch(rng, count, hard_share)
         return Sequences.stack([*groups, drawn])
@@ -112,6 +112,7 @@ class Task(DataSource):
         return shorter
 
     def pose(self, problem: str) -> Sequences:
+        """Encode a typed problem with its right response."""
         return self._encode([self.parse(problem)])
 
     def encode_input(self, text: str) -> Sequences:
@@ -144,8 +145,10 @@ class Task(DataSource):
         return warnings
 
     def draw_lengths(self, rng: Generator, count: int, low: int | None = None, high: int | None = None) -> Any:
-        low, high = low or self.config.min_length, high or self.config.train_length
-        return np.resize(rng.integers(low, high, 1 if self.config.one_length else count, endpoint=True), count)
+        """Draw a length for each example, by default among the training lengths."""
+        draws = 1 if self.config.one_length else count
+        lengths = rng.integers(low or self.config.min_length, high or self.config.train_length, draws, endpoint=True)
+        return np.resize(lengths, count)
 
     def cells(self, size: Size) -> int:
         """A rough count of tokens, known before any example is made."""
@@ -166,7 +169,7 @@ class Task(DataSource):
 
     @cached_property
     def _separator(self) -> str:  # type: ignore[override]
-        return " " * any(len(symbol) > 1 for symbol in self.symbols)
+        return " " if any(len(symbol) > 1 for symbol in self.symbols) else ""
 
     @property
     def vocabulary(self) -> int:
@@ -176,9 +179,10 @@ class Task(DataSource):
         return [self.names[token] for token in tokens.tolist()]
 
     def least_tokens(self, size: Size) -> int:
-        if (cells := self.cells(size)) > MAX_LENGTH:
+        cells = self.cells(size)
+        if cells > MAX_LENGTH:
             raise InputError(f"a length of {size} is {cells:,} symbols or more; the most is {MAX_LENGTH:,}")
-        return cells * self._tokens_a_cell
+        return cells * self._tokens_per_cell
 
     def footprint(self, size: Size | None) -> InputBounds:
         if size not in self._footprints:
@@ -190,8 +194,11 @@ class Task(DataSource):
         return {}
 
     def _measure(self, size: Size | None) -> InputBounds:
-        self.least_tokens(measured := size or Size(self.config.train_length))
-        rng, count = np.random.default_rng(0), _sample_count(self.cells(measured))
+        """Find the bounds of inputs by drawing some."""
+        measured = size or Size(self.config.train_length)
+        self.least_tokens(measured)  # refuses a size that is too large to draw
+        rng = np.random.default_rng(0)
+        count = _sample_count(self.cells(measured))
         samples = [self.test_batch(rng, count, measured, hard) for hard in (False, True)]
         if size is None:
             samples.append(self.training_batch(rng, 4 * count))
@@ -218,7 +225,8 @@ class Task(DataSource):
             return repr(shorten(self._separator.join(map(str, symbols))))
 
         tokens = np.array([[0, *(self.codes.get(symbol, 0) for symbol in symbols), 0]])
-        if not (known := tokens[0, 1:-1]).all():
+        known = tokens[0, 1:-1]
+        if not known.all():
             raise InputError(f"{name} wrote {symbols[known.argmin()]!r} in {shown()}, which is not in its symbols")
         places = None
         if example.ids is not None:
@@ -234,7 +242,7 @@ class Task(DataSource):
                     f"{name} must give `scored` one True or False for each symbol of the response in {shown()}, "
                     "and at least one True"
                 )
-            target[target] = [*flags, False]
+            target[target] = [*flags, False]  # the last is EOS
         return Sequences(tokens, np.ones_like(target), target, places, self._are_digits[tokens])
 
     @cached_property

@@ -1,6 +1,7 @@
 """Next-token prediction. A length counts every token that the model sees, BOS included."""
 
 from copy import copy
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -9,7 +10,7 @@ from numpy.random import Generator
 from pydantic import Field
 
 from lengthgen.config.spec import Length, Spec
-from lengthgen.data.cache import Record, sound_folder
+from lengthgen.data.cache import Record
 from lengthgen.data.corpus import Corpus
 from lengthgen.data.documents import file_notices
 from lengthgen.data.samples import SAMPLE
@@ -17,11 +18,12 @@ from lengthgen.data.token_files import damaged_file, tokenize_corpus
 from lengthgen.data.tokenizers import BYTES, ByteTokenizer, load_tokenizer
 from lengthgen.errors import InputError
 from lengthgen.ids import InputBounds
-from lengthgen.tasks.base import DataSource, Size
+from lengthgen.tasks.base import Size
+from lengthgen.tasks.from_files import FileSource
 from lengthgen.tasks.sequences import Sequences
 
 
-class Text(DataSource):
+class Text(FileSource):
     """Language modelling on a file, a folder, JSON Lines or the sample corpus."""
 
     class Config(Spec):
@@ -46,33 +48,32 @@ class Text(DataSource):
     location_keys = frozenset({"path", "field", "tokenizer"})
     presentation_keys = frozenset({"train_length", "validation"})
     reserves_validation = True
+    _data_name = "corpus"
+    _find_damage = staticmethod(damaged_file)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.packs = config.pack
 
-    def prepare(self, origin: Path, shelf: Path) -> dict[str, Any]:
-        self.repairs: list[str] = []
-        """A sentence for each damaged file of the tokenized corpus that was made again."""
-        tokenizer = load_tokenizer(self.config.tokenizer, origin)
-        facts = tokenize_corpus(self.config.path, self.config.field, tokenizer, origin, shelf, self.repairs)
-        self.reopen(facts, origin, shelf)
-        self._tokenizer: ByteTokenizer | None = tokenizer
+    def prepare(self, origin: Path, cache: Path) -> Record:
+        self.repairs = []
+        self.tokenizer = load_tokenizer(self.config.tokenizer, origin)
+        record = tokenize_corpus(self.config.path, self.config.field, self.tokenizer, origin, cache, self.repairs)
+        self.reopen(record, origin, cache)
         longest = self.corpus.train[:, 1].max(initial=0)
         if longest < self.span(self.config.train_length):
             raise InputError(
                 f"no training document is as long as {self.config.train_length:,} tokens; the longest has {longest:,}",
                 "train_length",
             )
-        return facts
+        return record
 
-    def reopen(self, facts: dict[str, Any], origin: Path, shelf: Path) -> None:
-        self._record, self._origin, self._corpora = facts, origin, shelf
-        self._corpus: Corpus | None = None
-        self._tokenizer = None
+    def _store(self, origin: Path, cache: Path, repairs: list[str]) -> Record:
+        tokenizer = load_tokenizer(self.config.tokenizer, origin)
+        return tokenize_corpus(self.config.path, self.config.field, tokenizer, origin, cache, repairs)
 
     def reading_notices(self) -> list[str]:
-        return file_notices(self._record.get("skipped", []), self._record.get("recoded", []))
+        return file_notices(self.record.get("skipped", []), self.record.get("recoded", []))
 
     def data_warnings(self, longest: int, coupled: bool) -> list[str]:
         length = self.config.train_length
@@ -85,43 +86,41 @@ class Text(DataSource):
 
     @classmethod
     def describe_change(cls, before: Record, now: Record) -> str:
-        change = f"a {changed_input(before, now)} that has changed since"
+        change = super().describe_change(before, now)
         newly_read = _skipped_files(before) - _skipped_files(now)
         if newly_read:
             change += f" ({min(newly_read)} was skipped then, and is not now)"
         return change
 
     @classmethod
+    def _changed_input(cls, before: Record, now: Record) -> str:
+        return changed_input(before, now)
+
+    @classmethod
     def may_overlap(cls, source_options: dict[str, Any], options: dict[str, Any]) -> bool:
         return any(source_options.get(key, False) != options.get(key, False) for key in ("held_out", "validation"))
 
-    @property
+    @cached_property
     def corpus(self) -> Corpus:
-        """The tokenized corpus. It is opened on first use, so that a model loads without it."""
-        if self._corpus is None:
-            self._corpus = Corpus(self._sound_folder(), self._record, self.config.held_out, self.config.validation)
-            self._train_ends = self._corpus.train[:, 1].cumsum()
-        return self._corpus
+        return Corpus(self._intact_folder(), self.record, self.config.held_out, self.config.validation)
 
-    @property
+    @cached_property
     def tokenizer(self) -> ByteTokenizer:
         """The tokenizer that the model was trained with: the corpus's copy, or without one the unchanged original."""
-        if self._tokenizer is None:
-            name, found = self.config.tokenizer, None
-            if name == BYTES or not (self._corpora / self._record["digest"]).is_dir():
-                found = load_tokenizer(name, self._origin)
-            if found is None or found.digest != self._record.get("tokenizer", found.digest):
-                found = load_tokenizer(name, self._origin, self._sound_folder())
-            self._tokenizer = found
-        return self._tokenizer
+        name = self.config.tokenizer
+        if name == BYTES or not (self._cache / self.record["digest"]).is_dir():
+            original = load_tokenizer(name, self._origin)
+            if original.digest == self.record.get("tokenizer", original.digest):
+                return original
+        return load_tokenizer(name, self._origin, self._intact_folder())
 
     @property
     def vocabulary(self) -> int:
-        return self._record["symbols"] + 1  # the last is BOS
+        return self.record["symbols"] + 1  # the last is BOS
 
     def span(self, length: int) -> int:
         """The document tokens behind an input of this length and its last target."""
-        return length + (not self.config.bos)
+        return length if self.config.bos else length + 1
 
     def footprint(self, size: Size | None) -> InputBounds:
         return InputBounds(size.length if size else self.config.train_length)
@@ -130,10 +129,12 @@ class Text(DataSource):
         return self.windows(*self._draw(rng, np.full(count, self.config.train_length)))
 
     def packed_batch(self, rng: Generator, rows: int) -> Sequences:
-        room, pieces = np.full(rows, self.config.train_length), []
-        while len(unfilled := np.flatnonzero(room)):
+        room = np.full(rows, self.config.train_length)
+        pieces = []
+        while room.any():
+            unfilled = np.flatnonzero(room)
             starts, spans = self._draw(rng, room[unfilled])
-            inputs = spans - self.span(0)
+            inputs = spans - self.span(0)  # without BOS, a document of one token gives no input
             room[unfilled] -= inputs
             pieces.append(np.stack([unfilled, starts, spans])[:, inputs > 0])
         row, starts, spans = np.concatenate(pieces, 1)
@@ -141,9 +142,9 @@ class Text(DataSource):
         return self.windows(starts[order], spans[order])
 
     def up_to(self, length: int) -> Self:
-        assert self.corpus is not None  # it is opened once, for all copies
         shorter = copy(self)
         shorter.config = self._config_up_to(length)
+        shorter.corpus = self.corpus  # it is opened once, for all copies
         return shorter
 
     def pads(self) -> bool:
@@ -151,8 +152,8 @@ class Text(DataSource):
 
     def _draw(self, rng: Generator, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Draw the start and the span of a stretch for an input of each length, or of less in a short document."""
-        parts = self.corpus.train
-        chosen = parts[np.searchsorted(self._train_ends, rng.integers(0, self._train_ends[-1], len(lengths)), "right")]
+        ends = self.corpus.train_ends  # a document is drawn in proportion to its size
+        chosen = self.corpus.train[np.searchsorted(ends, rng.integers(0, ends[-1], len(lengths)), "right")]
         spans = np.minimum(chosen[:, 1], lengths + self.span(0))
         return chosen[:, 0] + rng.integers(0, chosen[:, 1] - spans, endpoint=True), spans
 
@@ -177,26 +178,19 @@ class Text(DataSource):
     def spell(self, tokens: Any) -> list[str]:
         return ["<s>" if token == self.vocabulary - 1 else self.tokenizer.spell(token) for token in tokens.tolist()]
 
-    def _sound_folder(self) -> Path:
-        """The folder of the tokenized corpus. If it is missing or damaged, the corpus is tokenized again."""
-        return sound_folder(self._corpora, self._record, "corpus", self._tokenize_again, changed_input, damaged_file)
-
-    def _tokenize_again(self) -> dict[str, Any]:
-        tokenizer = load_tokenizer(self.config.tokenizer, self._origin)
-        return tokenize_corpus(self.config.path, self.config.field, tokenizer, self._origin, self._corpora, [])
-
 
 def _skipped_files(record: Record) -> set[str]:
     """The names of the files that a record lists as skipped, without the reasons."""
     return {entry.rpartition(" (")[0] for entry in record.get("skipped", [])}
 
 
-def changed_input(before: dict[str, Any], now: dict[str, Any]) -> str:
+def changed_input(before: Record, now: Record) -> str:
     """Name what has made the tokens of two records of a corpus differ."""
     if "pairs" in now or "rule" in now:
         return "file of pairs" if "pairs" in now else "rule"
-    if len(versions := {before.get("version"), now.get("version")} - {None}) > 1:
-        return f"corpus ({' and '.join(sorted(map(str, versions)))} differ)"
+    versions = {record["version"] for record in (before, now) if "version" in record}
+    if len(versions) > 1:
+        return f"corpus ({' and '.join(sorted(versions))} differ)"
     if "tokenizer" not in before:
         return "corpus" if now["tokenizer"] == BYTES else "corpus or tokenizer"
     return "corpus" if before["tokenizer"] == now["tokenizer"] else "tokenizer"

@@ -6,7 +6,7 @@ from typing import Final
 from lengthgen.tasks.rule.spelling import AnswerForm, Fields
 
 BLANK: Final = "\0"
-"""What a tap reads past the end of its text. As a character of an answer, it ends that."""
+"""What a tap reads past the end of its text. As a character of an answer, it marks the answer's end."""
 ANSWER: Final = -1
 """In place of a field's number: the answer so far."""
 
@@ -17,16 +17,18 @@ class Tap:
 
     field: int
     offset: int
-    """Its place less that of the character that is being written, or else its own place, from 0."""
+    """If the tap moves, its place relative to the character that is being written. Otherwise its place, from 0."""
     from_right: bool = False
     moves: bool = True
 
     def text(self, fields: Fields, written: str) -> str:
-        """The text that it reads from, in the order in which places count."""
-        return written if self.field == ANSWER else fields[self.field][:: -1 if self.from_right else 1]
+        """The text that the tap reads from, in the order in which places count."""
+        if self.field == ANSWER:
+            return written
+        return fields[self.field][::-1] if self.from_right else fields[self.field]
 
     def line(self, fields: Fields, written: str, count: int) -> str:
-        """What it reads for each of the first `count` characters of an answer."""
+        """What the tap reads for each of the first `count` characters of an answer."""
         text = self.text(fields, written)
         if not self.moves:
             return (text[self.offset : self.offset + 1] or BLANK) * count
@@ -35,7 +37,7 @@ class Tap:
 
 @dataclass(frozen=True)
 class Alignment:
-    """The way to write an answer, and the taps that decide each of its characters. Those on the answer come first."""
+    """The way to write an answer, and the taps that decide each of its characters. Taps on the answer come first."""
 
     form: AnswerForm
     taps: tuple[Tap, ...]

@@ -39,13 +39,14 @@ class Rule:
     shown: str
     """Each context that the pairs show, followed by its character."""
     inferred: str
-    """The same for those that they imply."""
+    """The same for the contexts that the pairs imply."""
 
     @cached_property
     def table(self) -> dict[str, str]:
         return self.entries(self.inferred) | self.entries(self.shown)
 
     def entries(self, text: str) -> dict[str, str]:
+        """The character that follows each context, read from `shown` or `inferred`."""
         size = len(self.alignment.taps)
         return {text[at : at + size]: text[at + size] for at in range(0, len(text), size + 1)}
 
@@ -56,25 +57,32 @@ class Rule:
     def fields_of(self, prompt: str) -> Fields:
         """Read a typed prompt, and refuse one of a kind that the pairs did not have."""
         text = clean_text(prompt).lstrip("\ufeff").strip("\r\n")
-        if (fields := self.template.read(text)) is None or not any(fields):
+        fields = self.template.read(text)
+        if fields is None or not any(fields):
             form = self.template.spell(["…"] * len(self.limits))
             raise InputError(f"expected a prompt of the form {form!r}, as in the pairs, not {shorten(text)!r}")
         for field, alphabet, limit in zip(fields, self.alphabets, self.limits, strict=True):
-            if unknown := "".join(sorted(set(field) - set(alphabet))):
+            unknown = "".join(sorted(set(field) - set(alphabet)))
+            if unknown:
                 raise InputError(f"{shorten(field)!r} holds {shorten(unknown)!r}, which no pair has in that field")
             if limit is not None and len(field) > limit:
                 raise InputError(f"{shorten(field)!r} is too long: the rule covers a length of {limit} in that field")
         return fields
 
     def write(self, fields: Fields) -> Writing:
-        room, taps, table = self.length(fields) + self.overhang + 1, self.alignment.taps, self.table
-        back = [tap.offset for tap in taps if tap.field == ANSWER]
-        lines = [tap.line(fields, "", room) for tap in taps[len(back) :]]
-        written = [BLANK] * (start := -min(back, default=0))
-        for read in zip(*lines, strict=True) if lines else [()] * room:
-            if (character := table.get("".join([*(written[step] for step in back), *read]))) in (None, BLANK):
-                return Writing("".join(written[start:]), ended=character is not None)
-            written.append(str(character))
+        """Follow the rule one character at a time, until the answer ends or a context is unknown."""
+        room = self.length(fields) + self.overhang + 1
+        answer_offsets = [tap.offset for tap in self.alignment.taps if tap.field == ANSWER]
+        lines = [tap.line(fields, "", room) for tap in self.alignment.taps if tap.field != ANSWER]
+        start = -min(answer_offsets, default=0)
+        written = [BLANK] * start  # what taps read before the answer's first character
+        from_prompt = zip(*lines, strict=True) if lines else [()] * room
+        for read in from_prompt:
+            context = "".join([*(written[offset] for offset in answer_offsets), *read])
+            character = self.table.get(context)
+            if character is None or character == BLANK:
+                return Writing("".join(written[start:]), ended=character == BLANK)
+            written.append(character)
         return Writing("".join(written[start:-1]), ended=False)
 
 

@@ -23,7 +23,8 @@ class Cutter:
         if not (self.prefix or self.suffix):
             return self._at_marks(text)
         text = text.strip() if self.trims else text
-        start, end = len(self.prefix), max(len(text) - len(self.suffix), len(self.prefix))
+        start = len(self.prefix)
+        end = max(len(text) - len(self.suffix), start)
         return [text[:start], *self._at_marks(text[start:end]), text[end:]]
 
     def _at_marks(self, text: str) -> list[str]:
@@ -39,7 +40,7 @@ class Template:
 
     cutter: Cutter
     pieces: tuple[str | None, ...]
-    """The text of each piece, or None where it varies. Those are the fields."""
+    """The text of each piece, or None for a field, which is a piece that varies."""
     between: tuple[str, ...]
     """What stands before, between and after the fields in one prompt of the user's."""
 
@@ -48,9 +49,13 @@ class Template:
         found = self.cutter.cut(prompt)
         if len(found) != len(self.pieces):
             return None
-        pieces = list(zip(found, self.pieces, strict=True))
-        fits = all(wanted in (None, own) for own, wanted in pieces)
-        return tuple(own for own, wanted in pieces if wanted is None) if fits else None
+        fields = []
+        for piece, fixed in zip(found, self.pieces, strict=True):
+            if fixed is None:
+                fields.append(piece)
+            elif piece != fixed:
+                return None
+        return tuple(fields)
 
     def spell(self, fields: Sequence[str]) -> str:
         return "".join(text + field for text, field in zip(self.between, [*fields, ""], strict=True))
@@ -68,18 +73,21 @@ class AnswerForm:
     """The character that fills a short answer up, if any."""
     pads_right: bool = False
     extra: int = 0
-    """It is filled up to the prompt's length and this many more."""
+    """An answer is filled up to the prompt's length and this many more."""
     keeps_one: bool = True
     """Whether an answer of padding alone stands for one such character, as 000 does for 0."""
 
     def write(self, answer: str, length: int) -> str:
         text = answer.removeprefix(self.prefix).removesuffix(self.suffix)
         if self.pad:
-            text = (text.ljust if self.pads_right else text.rjust)(length + self.extra, self.pad)
+            width = length + self.extra
+            text = text.ljust(width, self.pad) if self.pads_right else text.rjust(width, self.pad)
         return text[::-1] if self.backwards else text
 
     def read(self, written: str) -> str:
         text = written[::-1] if self.backwards else written
         if self.pad:
-            text = (text.rstrip if self.pads_right else text.lstrip)(self.pad) or self.pad * self.keeps_one
+            text = text.rstrip(self.pad) if self.pads_right else text.lstrip(self.pad)
+        if not text and self.keeps_one:
+            text = self.pad
         return self.prefix + text + self.suffix

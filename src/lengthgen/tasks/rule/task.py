@@ -9,49 +9,51 @@ query that reads the taps. So a character depends on its context alone, and a tr
 """
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.random import Generator
 
 from lengthgen.attention.stencil import ANY, Offset
-from lengthgen.data.cache import Record, shelve, sound_folder
+from lengthgen.data.cache import Record, store_once
 from lengthgen.data.documents import locate
 from lengthgen.errors import InputError, under
 from lengthgen.ids import InputBounds
 from lengthgen.store.files import digest, file_digest
 from lengthgen.store.records import dump_record, load_record
 from lengthgen.tasks.base import Size
+from lengthgen.tasks.from_files import ARROW, CharacterTask
 from lengthgen.tasks.rule.alignment import ANSWER, BLANK, Tap
 from lengthgen.tasks.rule.rule import Rule, RuleFile, Tests
 from lengthgen.tasks.rule.spelling import Fields
 from lengthgen.tasks.sequences import Sequences
 from lengthgen.tasks.stencil_rule import StencilContext
-from lengthgen.tasks.symbolic import BOUNDARY, Task
+from lengthgen.tasks.symbolic import Task
 
-_ARROW = 1
-"""Its token, and its line."""
+_ARROW_LINE = 1
 _STORED = "rule.json"
 
 
 def _line_of(tap: Tap) -> Tap:
+    """The tap that names this tap's line. Moving taps share a line if they read one text in one direction."""
     return Tap(tap.field, 0, tap.from_right) if tap.moves else tap
 
 
 def _lines(taps: Sequence[Tap]) -> dict[Tap, int]:
-    """Number the lines, each of which is known by a tap on it."""
-    return {line: n for n, line in enumerate(dict.fromkeys([Tap(ANSWER, 0), *map(_line_of, taps)]), _ARROW + 1)}
+    """Number the lines after the arrow's. The answer's comes first."""
+    lines = dict.fromkeys([Tap(ANSWER, 0), *map(_line_of, taps)])
+    return {line: number for number, line in enumerate(lines, _ARROW_LINE + 1)}
 
 
 def stencil_of(taps: Sequence[Tap]) -> list[Offset]:
     """The offset in place and line from an arrow to each tap."""
     lines = _lines(taps)
-    return [[tap.offset if tap.moves else ANY, lines[_line_of(tap)] - _ARROW] for tap in taps]
+    return [[tap.offset if tap.moves else ANY, lines[_line_of(tap)] - _ARROW_LINE] for tap in taps]
 
 
-class RuleTask(Task):
+class RuleTask(CharacterTask):
     """A rule that `lengthgen discover` has found in your pairs."""
 
     class Config(Task.Config):
@@ -61,50 +63,41 @@ class RuleTask(Task):
     unit = "characters"
     location_keys = frozenset({"path"})
     needs_certificate = True
-    _separator = ""
+    _data_name = "rule"
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.repairs: list[str] = []
-        """A sentence for each damaged file of the stored rule that was made again."""
-
-    def prepare(self, origin: Path, shelf: Path) -> dict[str, Any]:
-        self.reopen(facts := self._shelve(origin, shelf), origin, shelf)
+    def prepare(self, origin: Path, cache: Path) -> Record:
+        record = super().prepare(origin, cache)
         if self.config.train_length != min(self.tests):
             raise InputError(f"the rule was found on pairs up to a length of {min(self.tests):,}", "train_length")
-        return facts
+        return record
 
-    def reopen(self, facts: dict[str, Any], origin: Path, shelf: Path) -> None:
-        self.facts, self._origin, self._shelf = facts, origin, shelf
-        self.symbols, self.rule = facts["symbols"], load_record(Rule, facts["rule"], origin / self.config.path)
+    def reopen(self, record: Record, origin: Path, cache: Path) -> None:
+        super().reopen(record, origin, cache)
+        self.rule = load_record(Rule, record["rule"], origin / self.config.path)
+        self.facts = record
 
-    @classmethod
-    def describe_change(cls, before: Record, now: Record) -> str:
-        return "a rule that has changed since"
-
-    def _shelve(self, origin: Path, shelf: Path) -> Record:
+    def _store(self, origin: Path, cache: Path, repairs: list[str]) -> Record:
         def write(folder: Path) -> Record:
-            (stored := RuleFile.read(file)).write(folder / _STORED)
-            rule, texts = stored.rule, [text for pairs in stored.tests.values() for pair in pairs for text in pair]
-            symbols = set("".join([rule.shown, *rule.alphabets, *texts])) - {BLANK}
+            stored = RuleFile.read(file)
+            stored.write(folder / _STORED)
+            symbols = set(stored.rule.shown).union(*stored.rule.alphabets)
+            for pairs in stored.tests.values():
+                symbols.update(*map("".join, pairs))
             return {
-                "digest": digest([dump_record(rule), dump_record(stored.tests)]),
-                "symbols": "".join(sorted(symbols)),
-                "rule": dump_record(rule),
+                # The file's format is no part of the digest, so that a later format keeps the folder's name.
+                "digest": digest([dump_record(stored.rule), dump_record(stored.tests)]),
+                "symbols": "".join(sorted(symbols - {BLANK})),
+                "rule": dump_record(stored.rule),
                 "notes": stored.notes,
             }
 
         with under("path"):
             file = locate(self.config.path, origin)
-            return shelve(shelf, ["rule", file_digest(file)], write, self.repairs)
+            return store_once(cache, ["rule", file_digest(file)], write, repairs)
 
     @cached_property
     def tests(self) -> Tests:
-        """The pairs to test on. They are opened on first use, so that a model loads without them."""
-        read_again = partial(self._shelve, self._origin, self._shelf)
-        return RuleFile.read(
-            sound_folder(self._shelf, self.facts, "rule", read_again, lambda *_: "rule") / _STORED
-        ).tests
+        return RuleFile.read(self._intact_folder() / _STORED).tests
 
     def tests_at(self, length: int) -> list[tuple[str, str]]:
         if length not in self.tests:
@@ -112,30 +105,26 @@ class RuleTask(Task):
             raise InputError(f"no pair of length {length:,} was kept for tests. The rule has tests at {known}.")
         return self.tests[length]
 
-    @cached_property
-    def names(self) -> list[str]:
-        """The boundary, the arrow, and every character. Neither sign stands for a character too."""
-        signs = [sign if sign not in self.symbols else name for sign, name in ((BOUNDARY, "<s>"), ("→", "<sep>"))]
-        return [*signs, *self.symbols]
-
     def _tokens(self, text: str) -> np.ndarray:
-        """A blank becomes token 0."""
+        """The token of each character. A blank becomes token 0."""
         known, points = (np.frombuffer(each.encode("utf-32-le"), "<u4") for each in (str(self.symbols), text))
-        return np.where(points == ord(BLANK), 0, known.searchsorted(points) + _ARROW + 1)
+        return np.where(points == ord(BLANK), 0, known.searchsorted(points) + ARROW + 1)
 
     # Training: one context to an example.
 
     @cached_property
     def entries(self) -> np.ndarray:
-        """The tokens of each context of the rule, and the one that follows it."""
+        """The tokens of each context of the rule, and the token that follows it."""
         return self._tokens(self.rule.shown + self.rule.inferred).reshape(-1, len(self.rule.alignment.taps) + 1)
 
     def fragments(self, entries: np.ndarray) -> Sequences:
         """Write each context as BOS, its taps, an arrow and the next token. A tap that reads nothing is out of view."""
         offsets = np.array([[0 if step == ANY else step for step in each] for each in self.offsets])
-        arrow = np.array([1 - offsets[:, 0].min(initial=0), _ARROW])
+        arrow = np.array([1 - offsets[:, 0].min(initial=0), _ARROW_LINE])  # so that no tap's place is below 1
         tokens = np.zeros((len(entries), entries.shape[1] + 2), np.int64)
-        tokens[:, 1:-2], tokens[:, -2], tokens[:, -1] = entries[:, :-1], _ARROW, entries[:, -1]
+        tokens[:, 1:-2] = entries[:, :-1]
+        tokens[:, -2] = ARROW
+        tokens[:, -1] = entries[:, -1]
         places = np.array([[0, 0], *(arrow + offsets), arrow, [0, 0]]) * (tokens > 0)[..., None]
         target = np.zeros(tokens.shape, bool)
         target[:, -1] = True
@@ -153,22 +142,26 @@ class RuleTask(Task):
     # Tests: whole prompts.
 
     def example_of(self, fields: Fields, written: str) -> Sequences:
-        tokens, places = [np.zeros(1, np.int64)], [np.zeros((1, 2), np.int64)]
-        (_, of_answer), *of_fields = _lines(self.rule.alignment.taps).items()
-        for tap, line in of_fields:
+        """Write BOS, each line of the fields, and then an arrow before each written character and before EOS."""
+        tokens = [np.zeros(1, np.int64)]
+        places = [np.zeros((1, 2), np.int64)]
+        (_, answer_line), *field_lines = _lines(self.rule.alignment.taps).items()
+        for tap, line in field_lines:
             text = tap.text(fields, "") if tap.moves else tap.line(fields, "", 1).strip(BLANK)
             order = slice(None, None, -1 if tap.from_right else 1)
             tokens.append(self._tokens(text)[order])
             places.append(np.stack([np.arange(len(text)) + 1, np.full(len(text), line)], 1)[order])
-        start, count = sum(map(len, tokens)), len(written) + 1
-        tokens.append(np.stack([np.full(count, _ARROW), self._tokens(written + BLANK)], 1).ravel())
-        places.append(np.stack([np.arange(count).repeat(2) + 1, np.tile([_ARROW, of_answer], count)], 1))
+        start = sum(map(len, tokens))
+        count = len(written) + 1
+        tokens.append(np.stack([np.full(count, ARROW), self._tokens(written + BLANK)], 1).ravel())
+        places.append(np.stack([np.arange(count).repeat(2) + 1, np.tile([_ARROW_LINE, answer_line], count)], 1))
         target = np.zeros((1, start + 2 * count), bool)
         target[0, start + 1 :: 2] = True
         return Sequences(np.concatenate(tokens)[None], np.ones_like(target), target, np.concatenate(places)[None])
 
     def examples_of(self, pairs: Sequence[tuple[str, str]]) -> Sequences:
-        rule, rows = self.rule, []
+        rule = self.rule
+        rows = []
         for prompt, answer in pairs:
             fields = rule.template.read(prompt)
             assert fields is not None
@@ -178,9 +171,6 @@ class RuleTask(Task):
     def test_batch(self, rng: Generator, count: int, size: Size, hard: bool) -> Sequences | None:
         pairs = self.tests_at(size.length)
         return None if hard else self.examples_of([pairs[at] for at in rng.permutation(len(pairs))[:count]])
-
-    def cells(self, size: Size) -> int:
-        return self.footprint(size).tokens
 
     def least_tokens(self, size: Size) -> int:
         return len(self.offsets) + 2
@@ -210,5 +200,6 @@ class RuleTask(Task):
 
     def contexts(self) -> list[StencilContext]:
         seen = np.array(["", *self.names[1:]])[self.entries[:, :-1]].tolist()
-        expected = self.spell(self.entries[:, -1])
-        return [StencilContext(self.names[_ARROW], tuple(a), b) for a, b in zip(seen, expected, strict=True)]
+        following = self.spell(self.entries[:, -1])
+        arrow = self.names[ARROW]
+        return [StencilContext(arrow, tuple(read), expected) for read, expected in zip(seen, following, strict=True)]

@@ -1,13 +1,16 @@
 """Any alignment's contexts, against indexing by hand, and against what a stencil shows of a whole example."""
 
+from pathlib import Path
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lengthgen.certify.rule_contexts import RuleContexts
 from lengthgen.tasks import RuleTask
 from lengthgen.tasks.rule.alignment import ANSWER, BLANK, Alignment, Tap
-from lengthgen.tasks.rule.rule import Rule
+from lengthgen.tasks.rule.rule import Rule, RuleFile
 from lengthgen.tasks.rule.spelling import AnswerForm, Cutter, Template
+from tests.support.tasks import make_task
 
 LETTERS = "$ab→"
 texts = st.text(LETTERS, max_size=9)
@@ -50,3 +53,12 @@ def test_a_padded_number_is_read_back(number, length, extra, backwards):
     written = form.write(f"= {number}.", length)
     assert written[:: -1 if backwards else 1] == str(number).zfill(length + extra)
     assert form.read(written) == f"= {number}."
+
+
+def test_a_rule_keeps_its_folder_in_a_later_format(tmp_path):
+    stored = Path(__file__).parents[2] / "stored/discovered-format-1/out"
+    rule = RuleFile.read(stored / "rule.json")
+    rule.write(tmp_path / "rule.json")
+    for origin in (stored, tmp_path):
+        task = make_task("rule", path="rule.json", train_length=min(rule.tests))
+        assert task.prepare(origin, tmp_path / "cache")["digest"] == "061940cf716717ce"

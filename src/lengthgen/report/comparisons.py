@@ -2,39 +2,47 @@
 
 import math
 from collections.abc import Callable
-from itertools import islice
+from functools import partial
 
 import numpy as np
 
 from lengthgen import stats
 from lengthgen.report.kit.tables import NOTHING, Table, count, number
 from lengthgen.report.results import MethodResult
-from lengthgen.report.score_tables import lengths_of
+from lengthgen.report.score_tables import lengths_of, table_by_length
 
-TOO_FEW = "too few seeds"
-_ALL_PAIRS = 8
+_TOO_FEW = "too few seeds"
+_MOST_IN_ALL_PAIRS = 8
 """The most methods that are compared in all pairs. With more, each is compared with the first on its task."""
-_UNCORRECTED = "No correction is made for the number of comparisons."
-Pairs = list[tuple[float, float]]
+ScorePairs = list[tuple[float, float]]
+"""Two methods' scores at one length, for each seed that both have."""
 
 
 def seeds_won(methods: list[MethodResult], baseline: str | None = None) -> Table:
-    def cell(pairs: Pairs) -> str:
-        won, lost = sum(x > y for x, y in pairs), sum(x < y for x, y in pairs)
-        won, lost = (won, lost) if methods[0].bounded else (lost, won)
-        if not won + lost:
+    def text(pairs: ScorePairs) -> str:
+        higher = sum(first > second for first, second in pairs)
+        decided = higher + sum(first < second for first, second in pairs)
+        if not decided:
             return "all tied"
-        score = f"{won} of {won + lost}" + f", {len(pairs) - won - lost} tied" * (won + lost < len(pairs))
-        if won + lost < stats.FEWEST_SEEDS:
-            return f"{score}: {TOO_FEW}"
-        _, low, high = stats.exact_share(won, won + lost)
-        return f"{score} ({low:.2f}–{high:.2f}): " + ("better" if low > 0.5 else "worse" if high < 0.5 else "unclear")
+        won = higher if methods[0].bounded else decided - higher
+        tally = f"{won} of {decided}"
+        if decided < len(pairs):
+            tally += f", {len(pairs) - decided} tied"
+        if decided < stats.FEWEST_SEEDS:
+            return f"{tally}: {_TOO_FEW}"
+        _, low, high = stats.exact_share(won, decided)
+        verdict = "unclear"
+        if low > 0.5:
+            verdict = "better"
+        elif high < 0.5:
+            verdict = "worse"
+        return f"{tally} ({low:.2f}–{high:.2f}): {verdict}"
 
     note = (
         "The seeds on which the first method scores better, of those that are not tied, with the exact 95% interval of "
         f'that share. It is "better" or "worse" if that excludes a half, which takes {stats.FEWEST_SEEDS} seeds.'
     )
-    return _paired("Seeds won", note, methods, baseline, "against", cell)
+    return _paired("Seeds won", note, methods, baseline, "against", text)
 
 
 def differences(methods: list[MethodResult], baseline: str | None = None) -> Table:
@@ -42,9 +50,7 @@ def differences(methods: list[MethodResult], baseline: str | None = None) -> Tab
         note = "Geometric mean of the ratio of perplexities between runs with the same seeds, with a 95% t interval."
         return _paired("Paired differences", note, methods, baseline, "÷", _ratio)
     note = "Median difference in points of exact match between runs with the same seeds, with its exact 95% interval."
-    return _paired(
-        "Paired differences", note, methods, baseline, "−", lambda pairs: _points(pairs, stats.median_interval)
-    )
+    return _paired("Paired differences", note, methods, baseline, "−", partial(_points, stats.median_interval))
 
 
 def mean_differences(methods: list[MethodResult], baseline: str | None = None) -> Table:
@@ -53,90 +59,110 @@ def mean_differences(methods: list[MethodResult], baseline: str | None = None) -
         "would move a mean far. So it can include 0 where one method wins on every seed that was run."
     )
     bounded = [method for method in methods if method.bounded]
-    return _paired(
-        "Mean differences", note, bounded, baseline, "−", lambda pairs: _points(pairs, stats.bounded_difference)
-    )
+    return _paired("Mean differences", note, bounded, baseline, "−", partial(_points, stats.bounded_difference))
+
+
+def _paired(
+    title: str,
+    note: str,
+    methods: list[MethodResult],
+    baseline: str | None,
+    sign: str,
+    text: Callable[[ScorePairs], str],
+) -> Table:
+    """Make a table with a row for each comparison and a column for each length. `text` writes a cell."""
+    lengths = lengths_of(methods)
+    rows = []
+    for method, base in _comparisons(methods, baseline):
+        by_length = [_score_pairs(method, base, length) for length in lengths]
+        cells = [text(pairs) if pairs else NOTHING for pairs in by_length]
+        rows.append([f"{method.name} {sign} {base.name}", str(max(map(len, by_length))), *cells])
+    note += " No correction is made for the number of comparisons."
+    return Table(title, note, ["methods", "pairs", *map(count, lengths)], rows)
+
+
+def _comparisons(methods: list[MethodResult], baseline: str | None) -> list[tuple[MethodResult, MethodResult]]:
+    """List each method with each base that it is compared against: the baseline, or else the methods before it."""
+    comparisons: list[tuple[MethodResult, MethodResult]] = []
+    for place, base in enumerate(methods):
+        if baseline is not None:
+            others = [method for method in methods if method is not base] if baseline in base.names else []
+        else:
+            others = methods[place + 1 :]
+            if len(methods) > _MOST_IN_ALL_PAIRS:
+                compared = {method for method, _ in comparisons}
+                others = [method for method in others if method not in compared]
+        comparisons += [(method, base) for method in others if base.can_be_paired(method)]
+    return comparisons
+
+
+def _score_pairs(method: MethodResult, base: MethodResult, length: int) -> ScorePairs:
+    of_base = {(run.init_seed, run.data_seed): base.value(run, length) for run in base.counted}
+    pairs = [(method.value(run, length), of_base.get((run.init_seed, run.data_seed))) for run in method.counted]
+    return [(first, second) for first, second in pairs if first is not None and second is not None]
+
+
+def _points(estimate: Callable[[list[float]], stats.Interval], pairs: ScorePairs) -> str:
+    """Write an estimate of the difference in points of exact match."""
+    difference = estimate([first - second for first, second in pairs])
+    if len(pairs) < stats.FEWEST_SEEDS:
+        difference = difference._replace(low=math.nan)
+    return _interval_text(difference, lambda share: f"{100 * share:+.1f}")
+
+
+def _ratio(pairs: ScorePairs) -> str:
+    """Write the geometric mean of the ratio of perplexities."""
+
+    def write(log: float) -> str:
+        ratio = math.exp(min(log, 700))  # a float overflows soon after
+        return f"{ratio:.3f}" if abs(log) < 0.1 else number(ratio, bounded=False)
+
+    if not np.isfinite(pairs).all():
+        return NOTHING
+    return _interval_text(stats.mean_interval([math.log(first / second) for first, second in pairs]), write)
+
+
+def _interval_text(interval: stats.Interval, write: Callable[[float], str]) -> str:
+    value, low, high = interval
+    if math.isnan(low):
+        return f"{write(value)} ({_TOO_FEW})"
+    return f"{write(value)} ({write(low)} to {write(high)})"
 
 
 def context_gains(methods: list[MethodResult]) -> Table:
     """Tabulate how each language model's loss on fixed targets changes past its training length."""
+
+    def text(method: MethodResult, length: int) -> str:
+        change = _loss_change(method, length) if length > method.train_length else None
+        return NOTHING if change is None else _interval_text(change, _millinats)
+
     methods = [method for method in methods if not method.bounded]
-    lengths = [n for n in lengths_of(methods) if any(n > method.train_length for method in methods)]
-    return Table(
-        "Change in loss past the training length",
+    lengths = [length for length in lengths_of(methods) if any(length > method.train_length for method in methods)]
+    note = (
         "Loss on the fixed targets less that at the training length, in thousandths of a nat, as the mean over seeds. "
         "Below 0, the model gains from context that it was not trained on. The 95% interval allows for the seeds and, "
-        "where the runs have stored its stretches, for the sample of text.",
-        ["method", *map(count, lengths)],
-        [[method.name, *(_gain(method, length) for length in lengths)] for method in methods if lengths],
+        "where the runs have stored its stretches, for the sample of text."
     )
+    return table_by_length("Change in loss past the training length", note, methods if lengths else [], lengths, text)
 
 
-def context_gain(method: MethodResult, length: int) -> stats.Interval | None:
-    """The change in a language model's loss from its training length to this one, in nats."""
-    pairs = [(run.cell(length), run.cell(method.train_length)) for run in method.counted]
-    cells = [(long, short) for long, short in pairs if long and short and method.metric in long.metrics]
-    if not pairs or len(cells) < len(pairs):
+def _loss_change(method: MethodResult, length: int) -> stats.Interval | None:
+    """The change in loss from the training length to a longer one, in nats. None unless every seed has both."""
+    pairs = []
+    for run in method.counted:
+        long = run.cell(length)
+        short = run.cell(method.train_length)
+        if long is None or short is None or method.metric not in long.metrics:
+            return None
+        pairs.append((long, short))
+    by_seed = [math.log(long.metrics[method.metric] / short.metrics[method.metric]) for long, short in pairs]
+    if not pairs or not np.isfinite(by_seed).all():
         return None
-    by_seed = [math.log(long.metrics[method.metric] / short.metrics[method.metric]) for long, short in cells]
-    if not np.isfinite(by_seed).all():
-        return None
-    if not all(len(cell.stretches) > 1 for pair in cells for cell in pair):
+    if any(len(cell.stretches) < 2 for pair in pairs for cell in pair):
         return stats.mean_interval(by_seed)
-    changes = np.array([np.subtract(long.stretches, short.stretches) for long, short in cells])
-    return stats.crossed_interval(by_seed, changes.mean(0).tolist())
+    by_stretch = np.mean([np.subtract(long.stretches, short.stretches) for long, short in pairs], axis=0)
+    return stats.crossed_interval(by_seed, by_stretch.tolist())
 
 
-def _gain(method: MethodResult, length: int) -> str:
-    if length <= method.train_length or (gain := context_gain(method, length)) is None:
-        return NOTHING
-    return _interval(gain, lambda nats: f"{1000 * nats:+,.1f}" if abs(nats) < 0.1 else f"{1000 * nats:+,.0f}")
-
-
-def _interval(interval: stats.Interval, write: Callable[[float], str]) -> str:
-    value, low, high = interval
-    return f"{write(value)} ({TOO_FEW})" if math.isnan(low) else f"{write(value)} ({write(low)} to {write(high)})"
-
-
-def _points(pairs: Pairs, estimate: Callable[[list[float]], stats.Interval]) -> str:
-    found = estimate([x - y for x, y in pairs])
-    found = found if len(pairs) >= stats.FEWEST_SEEDS else found._replace(low=math.nan)
-    return _interval(found, lambda share: f"{100 * share:+.1f}")
-
-
-def _ratio(pairs: Pairs) -> str:
-    if not np.isfinite(pairs).all():
-        return NOTHING
-    logs = stats.mean_interval([math.log(x / y) for x, y in pairs])
-    return _interval(
-        logs, lambda log: f"{math.exp(log):.3f}" if abs(log) < 0.1 else number(math.exp(min(log, 700)), False)
-    )
-
-
-def _pairs(a: MethodResult, b: MethodResult, length: int) -> Pairs:
-    others = {(run.init_seed, run.data_seed): b.value(run, length) for run in b.counted}
-    pairs = [(a.value(run, length), others.get((run.init_seed, run.data_seed))) for run in a.counted]
-    return [(x, y) for x, y in pairs if x is not None and y is not None]
-
-
-def _couples(methods: list[MethodResult], baseline: str | None) -> list[tuple[MethodResult, MethodResult]]:
-    """Each method with the one that it is compared against."""
-    if baseline is not None:
-        bases = [method for method in methods if baseline in method.names]
-        return [(b, a) for a in bases for b in methods if b is not a and a.can_be_paired(b)]
-    couples = []
-    for place, b in enumerate(methods):
-        earlier = (a for a in methods[:place] if a.can_be_paired(b))
-        couples += [(b, a) for a in islice(earlier, None if len(methods) <= _ALL_PAIRS else 1)]
-    return sorted(couples, key=lambda couple: methods.index(couple[1]))
-
-
-def _paired(
-    title: str, note: str, methods: list[MethodResult], baseline: str | None, sign: str, cell: Callable[[Pairs], str]
-) -> Table:
-    lengths, rows = lengths_of(methods), []
-    for b, a in _couples(methods, baseline):
-        found = [_pairs(b, a, length) for length in lengths]
-        cells = (cell(pairs) if pairs else NOTHING for pairs in found)
-        rows.append([f"{b.name} {sign} {a.name}", str(max(map(len, found))), *cells])
-    return Table(title, f"{note} {_UNCORRECTED}", ["methods", "pairs", *map(count, lengths)], rows)
+def _millinats(nats: float) -> str:
+    return f"{1000 * nats:+,.1f}" if abs(nats) < 0.1 else f"{1000 * nats:+,.0f}"

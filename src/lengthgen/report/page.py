@@ -1,25 +1,24 @@
 """Lays out a study's report."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from lengthgen.errors import shorten
 from lengthgen.metrics import describe_metric, in_report_order
 from lengthgen.report import choices, comparisons, diagnosis_tables, score_figures, score_tables, seed_tables
 from lengthgen.report.diagnosis_figures import diagnosis_figures
-from lengthgen.report.kit.fonts import find_fonts
 from lengthgen.report.kit.page import Section, write_report
-from lengthgen.report.kit.style import RenderedFigure
+from lengthgen.report.kit.style import RenderedFigure, find_fonts
 from lengthgen.report.kit.tables import Table
 from lengthgen.report.prediction import prediction
-from lengthgen.report.results import MethodResult, StudyResult
-from lengthgen.report.sweep_figures import by_swept_number
+from lengthgen.report.results import MethodResult, RunResult, StudyResult
+from lengthgen.report.score_tables import cells_of
 from lengthgen.store.records import dump_record
-from lengthgen.store.run_records import LengthScores
+from lengthgen.store.run_folder import RunFolder
+from lengthgen.store.run_records import LengthScores, Mistake
 
-_MISTAKES = 6
+_MOST_MISTAKES = 6
 
 
 def _sections(methods: list[MethodResult], baseline: str | None) -> Iterator[Section]:
@@ -32,7 +31,7 @@ def _sections(methods: list[MethodResult], baseline: str | None) -> Iterator[Sec
             score_figures.by_length(methods, headline),
             score_tables.scores(methods, headline),
             comparisons.context_gains(methods),
-            *by_swept_number(methods),
+            *score_figures.by_swept_number(methods),
             diagnosis_tables.certificates(methods),
         ],
     )
@@ -53,7 +52,8 @@ def _sections(methods: list[MethodResult], baseline: str | None) -> Iterator[Sec
     others: list[Table | RenderedFigure] = [*score_figures.length_grids(methods), *score_figures.by_position(methods)]
     for name in in_report_order(name for method in methods for name in method.measured):
         if name != headline:
-            others += [score_figures.by_length(methods, name)] if describe_metric(name).plotted else []
+            if describe_metric(name).plotted:
+                others.append(score_figures.by_length(methods, name))
             others.append(score_tables.scores(methods, name))
     yield Section("Other measures", others)
     yield Section(
@@ -81,86 +81,88 @@ def _sections_of_all_groups(study: StudyResult) -> Iterator[Section]:
     """Yield each group's sections. Where there are several groups, titles and file names tell them apart."""
     groups = study.groups()
     labels = [group[0].record.suite or group[0].record.unit for group in groups]
-    for number, group in enumerate(groups, 1):
-        if labels.count(label := labels[number - 1]) > 1:
+    for number, (group, label) in enumerate(zip(groups, labels, strict=True), 1):
+        if labels.count(label) > 1:
             label = shorten(", ".join(method.name for method in group))
         for section in _qualified_sections(group, study.baseline):
-            section.title += f" ({label})" * (len(groups) > 1)
+            if len(groups) > 1:
+                section.title += f" ({label})"
             for part in section.parts:
-                if isinstance(part, RenderedFigure):
-                    part.name += f"-{number}" * (number > 1)
+                if isinstance(part, RenderedFigure) and number > 1:
+                    part.name += f"-{number}"
             yield section
 
 
-def _size(cell: LengthScores) -> str:
-    return f"{cell.length:,}" + (f" × {cell.second_length:,}" if cell.second_length else "")
-
-
-def _mistakes(method: MethodResult) -> list[dict[str, Any]]:
+def _mistakes(method: MethodResult) -> list[tuple[RunResult, LengthScores, Mistake]]:
     """Pick mistakes to show: from the shortest failing lengths, where they are easiest to read, and several seeds."""
-    found = [
-        {
-            "rank": (cell.length, cell.second_length or 0, number),
-            "seeds": run.label,
-            "length": _size(cell),
-            **vars(mistake),
-        }
-        for run in method.runs
-        for cell in run.scores.cells.values()
-        for number, mistake in enumerate(cell.mistakes)
-    ]
-    return sorted(found, key=lambda entry: entry["rank"])[:_MISTAKES]
+    ranked = []
+    for run, cell in cells_of(method):
+        for place, mistake in enumerate(cell.mistakes):
+            ranked.append(((cell.length, cell.second_length or 0, place), run, cell, mistake))
+    ranked.sort(key=lambda entry: entry[0])
+    return [(run, cell, mistake) for _, run, cell, mistake in ranked[:_MOST_MISTAKES]]
 
 
-def _provenance(study: StudyResult) -> list[str]:
-    folders = {run.folder.path: run.folder for method in study.methods for run in method.runs}
-    configs = [folder.config() for folder in folders.values() if folder.config_file.exists()]
-    return sorted(
-        {
-            (", ".join(f"{name} {version}" for name, version in config.versions.items()) or "versions unknown")
-            + f"; device {config.device or 'not used yet'}; CPU threads a run: {config.threads}"
-            for config in configs
-        }
-    )
+def _provenance(folders: Iterable[RunFolder]) -> list[str]:
+    """A line for each set of versions, device and threads that some run was trained with."""
+    lines = set()
+    for folder in folders:
+        if folder.config_file.exists():
+            config = folder.config()
+            versions = ", ".join(f"{name} {version}" for name, version in config.versions.items()) or "versions unknown"
+            lines.add(f"{versions}; device {config.device or 'not used yet'}; CPU threads a run: {config.threads}")
+    return sorted(lines)
 
 
 def _notes(study: StudyResult) -> list[tuple[str, str]]:
-    notes: dict[str, list[str]] = {}
+    """Each note for the reader, after the name of the study or of the methods that it concerns."""
+    owners: dict[str, list[str]] = {}
     for method in study.methods:
-        limits = [
-            f"out of range from length {n:,}: {why}" for n in method.all_lengths if (why := method.out_of_range(n))
-        ]
-        for note in [*method.record.warnings, *method.record.notes, *limits[:1]]:
-            notes.setdefault(note, []).append(method.name)
+        notes = [*method.record.warnings, *method.record.notes]
+        too_long = [length for length in method.all_lengths if method.out_of_range(length)]
+        if too_long:
+            notes.append(f"out of range from length {too_long[0]:,}: {method.out_of_range(too_long[0])}")
+        for note in notes:
+            owners.setdefault(note, []).append(method.name)
     return [
         *((study.name, note) for note in study.notes()),
-        *((", ".join(names), note) for note, names in notes.items()),
+        *((", ".join(names), note) for note, names in owners.items()),
+        *((study.name, note) for note in font_notes(study)),
     ]
 
 
 def _config(method: MethodResult) -> str:
-    record = dump_record(method.record.setup) | {"eval": method.record.eval, "parameters": method.record.parameters}
-    record |= {"imports": method.record.imports} if method.record.imports else {}
-    return "\n".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in record.items())
+    """Write a method's resolved settings, with a line for each table."""
+    tables = dump_record(method.record.setup) | {"eval": method.record.eval, "parameters": method.record.parameters}
+    if method.record.imports:
+        tables["imports"] = method.record.imports
+    return "\n".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in tables.items())
 
 
 def _labels(study: StudyResult) -> str:
     """All of the user's text that the figures draw."""
-    cells = (cell for method in study.methods for run in method.runs for cell in run.scores.cells.values())
-    tokens = {token for cell in cells if cell.diagnosis and cell.diagnosis.maps for token in cell.diagnosis.maps.tokens}
-    return "".join([*(method.name + method.record.unit for method in study.methods), *sorted(tokens)])
+    text = "".join(method.name + method.record.unit for method in study.methods)
+    for _, cell in cells_of(*study.methods):
+        if cell.diagnosis and cell.diagnosis.maps:
+            text += "".join(cell.diagnosis.maps.tokens)
+    return text
 
 
 def font_notes(study: StudyResult) -> list[str]:
     """Warn if the figures need letters that no installed font has."""
     missing = find_fonts(_labels(study)).missing
+    if not missing:
+        return []
     return [
         f"No installed font has the letters {shorten(missing, 20)}, so the figures show boxes in their place. "
         "Install one that has them, such as a Noto font, and make the report again."
-    ] * bool(missing)
+    ]
 
 
 def write_page(study: StudyResult, page: Path, figure_folder: Path, table_folder: Path | None = None) -> None:
+    """Write a study's page, with its figures and, if there is a folder for them, its tables as LaTeX."""
+    folders = {run.folder.path: run.folder for method in study.methods for run in method.runs}  # methods may share runs
+    mistakes = {method.name: _mistakes(method) for method in study.methods}
     write_report(
         page,
         figure_folder,
@@ -171,9 +173,9 @@ def write_page(study: StudyResult, page: Path, figure_folder: Path, table_folder
         name=study.name,
         hidden=study.hidden,
         selects=any(method.record.select for method in study.methods),
-        runs=len({run.folder.path for method in study.methods for run in method.runs}),
-        notes=[*_notes(study), *((study.name, note) for note in font_notes(study))],
-        mistakes={method.name: found for method in study.methods if (found := _mistakes(method))},
+        runs=len(folders),
+        notes=_notes(study),
+        mistakes={name: found for name, found in mistakes.items() if found},
         configs={method.name: _config(method) for method in study.methods},
-        provenance=_provenance(study),
+        provenance=_provenance(folders.values()),
     )

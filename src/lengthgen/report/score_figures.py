@@ -1,7 +1,8 @@
-"""A study's figures of scores and of training."""
+"""A study's figures of scores and of training. A function yields no figure where the study has nothing to show."""
 
+import math
+import re
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from matplotlib.ticker import PercentFormatter
@@ -9,127 +10,122 @@ from matplotlib.ticker import PercentFormatter
 from lengthgen.metrics import METRICS, describe_metric
 from lengthgen.report.kit import plots, style
 from lengthgen.report.kit.plots import Curve, Series
-from lengthgen.report.kit.style import RenderedFigure
+from lengthgen.report.kit.style import MOST_PANELS, RenderedFigure
 from lengthgen.report.results import MethodResult
 from lengthgen.report.score_tables import lengths_of
-from lengthgen.report.seed_tables import seed_grid
+from lengthgen.report.seed_tables import grids_of
 
-MOST_PANELS = 36
-"""The most methods in a figure that has a panel for each."""
+_MOST_SWEEP_LINES = 6
+_MOST_SWEEP_TICKS = 6
 
 
-def _scores(method: MethodResult, look: int, metric: str) -> Series:
+def _series(method: MethodResult, look: int, metric: str) -> Series:
     """A method's scores by length, with every seed thin and their median thick."""
-    seeds = [
-        Curve(method.all_lengths, [None if run.diverged else method.value(run, n, metric) for n in method.all_lengths])
-        for run in method.runs
-    ]
-    return Series(method.name, look, [Curve(method.lengths, [method.median(n, metric) for n in method.lengths])], seeds)
+    seeds = []
+    for run in method.runs:
+        scores = [None if run.diverged else method.value(run, length, metric) for length in method.all_lengths]
+        seeds.append(Curve(method.all_lengths, scores))
+    medians = Curve(method.lengths, [method.median(length, metric) for length in method.lengths])
+    return Series(method.name, look, [medians], seeds)
 
 
-def by_length(methods: list[MethodResult], metric: str) -> RenderedFigure:
-    label, bounded = describe_metric(metric).label, describe_metric(metric).bounded
-    series = [_scores(method, look, metric) for look, method in enumerate(methods)]
+def by_length(methods: list[MethodResult], name: str) -> RenderedFigure:
+    """Plot the named metric of all methods on one axis."""
+    metric = describe_metric(name)
+    series = [_series(method, look, name) for look, method in enumerate(methods)]
     trained = {method.train_length for method in methods}
-    figure = plots.by_length(series, trained, f"length ({methods[0].record.unit})", label, bounded)
-    caption = f"{label.capitalize()}, by length. Thin lines are seeds, and thick ones their median."
-    return style.finish(figure, metric, caption)
+    figure = plots.by_length(series, trained, f"length ({methods[0].record.unit})", metric.label, metric.bounded)
+    caption = f"{metric.label.capitalize()}, by length. Thin lines are seeds, and thick ones their median."
+    return style.finish(figure, name, caption)
 
 
 def by_method(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
+    """Plot the headline metric with a panel for each method, where one axis would be crowded."""
     if len(methods) < 3:
         return
-    methods, metric, drawn = methods[:MOST_PANELS], methods[0].metric, []
+    methods = methods[:MOST_PANELS]
+    metric = methods[0].metric
     figure, grid = style.panels([method.name for method in methods], sharex=True, sharey=True)
-    for index, (axes, method) in enumerate(zip(grid, methods, strict=True)):
-        drawn += plots.draw(axes, _scores(method, index, metric))
+    drawn = []
+    for look, (axes, method) in enumerate(zip(grid, methods, strict=True)):
+        drawn += plots.draw(axes, _series(method, look, metric))
         style.mark_training(axes, {method.train_length}, named=False)
     style.length_axis(grid[0], lengths_of(methods), most_ticks=4)
     style.score_axis(grid[0], drawn, methods[0].bounded)
     style.label(figure, f"length ({methods[0].record.unit})", METRICS[metric].label)
-    yield style.finish(
-        figure,
-        f"{metric}_by_method",
-        "The same, with a panel for each method. The dotted line is the training length.",
-    )
+    caption = "The same, with a panel for each method. The dotted line is the training length."
+    yield style.finish(figure, f"{metric}_by_method", caption)
 
 
 def by_position(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
+    """Plot the loss by position, at each method's longest length that has it."""
     series = []
     for look, method in enumerate(methods):
         for length in reversed(method.lengths):
-            cells = [cell for run in method.runs if (cell := run.cell(length)) and cell.positions]
-            if seeds := [plots.position_curve(cell.positions) for cell in cells]:
-                middle = Curve(seeds[0].x, np.median(np.array([curve.y for curve in seeds]), 0).tolist())
-                series.append(Series(method.name, look, [middle], seeds))
+            cells = [run.cell(length) for run in method.runs]
+            seeds = [plots.position_curve(cell.positions) for cell in cells if cell and cell.positions]
+            if seeds:
+                medians = Curve(seeds[0].x, np.median(np.array([curve.y for curve in seeds]), 0).tolist())
+                series.append(Series(method.name, look, [medians], seeds))
                 break
     if series:
         figure = plots.by_position(series, {method.train_length for method in methods})
         yield style.finish(figure, "loss_by_position", "Loss by position in the longest test, in logarithmic bins.")
 
 
-def training(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
-    trainings: dict[str, tuple[int, MethodResult]] = {}
-    for index, method in enumerate(methods):
-        if any(run.log for run in method.runs):
-            trainings.setdefault(method.record.stem, (index, method))
-    shown = list(trainings.values())[:MOST_PANELS]
-    if not shown:
-        return
-    figure, grid = style.panels([method.name for _, method in shown], sharey=True)
+def by_swept_number(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
+    """Plot the score against each swept key whose values are numbers, with a panel for each setting of the others."""
+    for key in dict.fromkeys(key for method in methods for key in method.record.swept):
+        panels: dict[str, dict[float, MethodResult]] = {}
+        for method in methods:
+            swept = method.record.swept
+            value = method.record.value_of(key)
+            if key in swept and type(value) in (int, float):  # a flag would pass `isinstance`
+                others = [f"{name.rpartition('.')[2]}={swept[name]}" for name in swept if name != key]
+                title = " ".join([method.record.swept_from, *others])
+                panels.setdefault(title, {})[value] = method
+        shown = [(title, by_value) for title, by_value in panels.items() if len(by_value) > 1]
+        if shown:
+            yield _sweep(key, dict(shown[:MOST_PANELS]))
+
+
+def _sweep(key: str, panels: dict[str, dict[float, MethodResult]]) -> RenderedFigure:
+    """Plot one swept key. `panels` has, by title, the method for each value."""
+    methods = [method for by_value in panels.values() for method in by_value.values()]
+    tested = lengths_of(methods)
+    lengths = sorted({tested[round(place)] for place in np.linspace(0, len(tested) - 1, _MOST_SWEEP_LINES)})
+    figure, grid = style.panels(list(panels), size=(2.7, 2.3), sharey=True)
     drawn = []
-    for axes, (index, method) in zip(grid, shown, strict=True):
-        for run in method.runs:
-            losses = [max(entry.loss, 1e-9) for entry in run.log]
-            axes.plot(
-                [entry.step for entry in run.log],
-                losses,
-                color=style.look(index)["color"],
-                alpha=0.6,
-                linewidth=0.8,
-            )
-            drawn += losses
-    style.score_axis(grid[0], drawn, bounded=False)
-    style.label(figure, "step", "training loss (nats a token)")
-    yield style.finish(figure, "training", "Training loss, with a line for each seed.")
-    yield from _tracked([method for _, method in shown])
-
-
-def _tracked(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
-    methods = [method for method in methods if any(entry.scores for run in method.runs for entry in run.log)]
-    if not methods:
-        return
-    lengths = sorted({int(n) for method in methods for run in method.runs for entry in run.log for n in entry.scores})
-    figure, grid = style.panels([method.name for method in methods], size=(2.5, 2.1), sharey=True)
-    looks: list[dict[str, Any]] = [
-        style.look(index) | {"marker": "", "linewidth": 0.9} for index in range(len(lengths))
-    ]
-    drawn: list[float] = []
-    for axes, method in zip(grid, methods, strict=True):
-        for run in method.runs:
-            for length, look in zip(map(str, lengths), looks, strict=True):
-                points = {entry.step: entry.scores[length] for entry in run.log if length in entry.scores}
-                axes.plot(list(points), list(points.values()), alpha=0.75, **look)
-                drawn += points.values()
-    style.score_axis(grid[0], drawn, methods[0].bounded)
+    for axes, by_value in zip(grid, panels.values(), strict=True):
+        values = sorted(by_value)
+        for look, length in enumerate(lengths):
+            seeds = [Curve([value], [score]) for value in values for score in by_value[value].values(length)]
+            medians = Curve(values, [by_value[value].median(length) for value in values])
+            drawn += plots.draw(axes, Series("", look, [medians], seeds))
+        if values[0] > 0 and values[-1] > 6 * values[0]:
+            axes.set_xscale("log")
+        axes.minorticks_off()
+        ticks = values[:: math.ceil(len(values) / _MOST_SWEEP_TICKS)]
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    metric = METRICS[methods[0].metric]
+    style.score_axis(grid[0], drawn, metric.bounded)
     names = [f"{length:,} {methods[0].record.unit}" for length in lengths]
-    style.legend_above(figure, names, looks)
-    style.label(figure, "step", METRICS[methods[0].metric].label)
-    yield style.finish(
-        figure,
-        "tracking",
-        "Scores during training, with a line for each seed and length. Nothing is selected on them.",
-    )
+    style.legend_above(figure, names, [style.look(look) for look in range(len(lengths))])
+    style.label(figure, key, metric.label)
+    caption = f"{metric.label.capitalize()}, against {key}. Dots are seeds, and lines their median at one test length."
+    return style.finish(figure, "sweep-" + re.sub(r"[^\w-]", "-", key), caption)
 
 
 def length_grids(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
-    sizes = {method.name: [(n, second) for n, second in method.record.sizes if second] for method in methods}
-    methods = [method for method in methods if sizes[method.name] and method.counted][:MOST_PANELS]
+    """Draw a heat map for each method that was tested on pairs of lengths."""
+    sizes = {method: [(length, second) for length, second in method.record.sizes if second] for method in methods}
+    methods = [method for method in methods if sizes[method] and method.counted][:MOST_PANELS]
     if not methods:
         return
     figure, grid = style.panels([method.name for method in methods], size=(2.7, 2.4))
     for axes, method in zip(grid, methods, strict=True):
-        lengths, seconds = (sorted({size[side] for size in sizes[method.name]}) for side in (0, 1))
+        lengths = sorted({length for length, _ in sizes[method]})
+        seconds = sorted({second for _, second in sizes[method]})
         values = np.array([[method.median(length, second=second) for length in lengths] for second in seconds], float)
         mesh = style.heat_map(axes, values, lengths, seconds, bounded=True)
     figure.colorbar(mesh, ax=grid, format=PercentFormatter(1), label="median exact match")
@@ -138,20 +134,67 @@ def length_grids(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
 
 
 def seed_grids(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
-    shown = []
+    """Draw a heat map for each method that was trained on a grid of seeds."""
+    shown = {}
     for method in methods:
-        grids = {length: found for length in method.lengths if (found := seed_grid(method, length))}
-        if grids:
-            length = max(grids, key=lambda length: grids[length][2].var())
-            shown.append((f"{method.name} at {length:,}", grids[length]))
-    if not (shown := shown[:MOST_PANELS]):
+        most_varied = max(grids_of(method), key=lambda seeds: seeds.scores.var(), default=None)
+        if most_varied and len(shown) < MOST_PANELS:
+            shown[f"{method.name} at {most_varied.length:,}"] = most_varied
+    if not shown:
         return
-    figure, grid = style.panels([title for title, _ in shown], size=(2.3, 2.1))
-    for axes, (_, (inits, orders, values)) in zip(grid, shown, strict=True):
-        mesh = style.heat_map(axes, values, orders, inits, methods[0].bounded)
+    figure, grid = style.panels(list(shown), size=(2.3, 2.1))
+    for axes, seeds in zip(grid, shown.values(), strict=True):
+        mesh = style.heat_map(axes, seeds.scores, seeds.orders, seeds.inits, methods[0].bounded)
     if methods[0].bounded:
         figure.colorbar(mesh, ax=grid, format=PercentFormatter(1), label="exact match")
     style.label(figure, "data seed", "init seed")
-    yield style.finish(
-        figure, "seed_grid", "The score of each init and data order, at the length where they differ most."
-    )
+    caption = "The score of each init and data order, at the length where they differ most."
+    yield style.finish(figure, "seed_grid", caption)
+
+
+def training(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
+    """Plot the training loss and any tracked scores. Methods that share their runs get one panel."""
+    by_stem: dict[str, MethodResult] = {}
+    for method in methods:
+        if any(run.log for run in method.runs):
+            by_stem.setdefault(method.record.stem, method)
+    shown = list(by_stem.values())[:MOST_PANELS]
+    if not shown:
+        return
+    figure, grid = style.panels([method.name for method in shown], sharey=True)
+    drawn = []
+    for axes, method in zip(grid, shown, strict=True):
+        colour = style.look(methods.index(method))["color"]
+        for run in method.runs:
+            losses = [max(entry.loss, 1e-9) for entry in run.log]  # a log scale has no 0
+            axes.plot([entry.step for entry in run.log], losses, color=colour, alpha=0.6, linewidth=0.8)
+            drawn += losses
+    style.score_axis(grid[0], drawn, bounded=False)
+    style.label(figure, "step", "training loss (nats a token)")
+    yield style.finish(figure, "training", "Training loss, with a line for each seed.")
+    tracked = [method for method in shown if _tracked_lengths(method)]
+    if tracked:
+        yield _tracking(tracked)
+
+
+def _tracked_lengths(method: MethodResult) -> set[int]:
+    entries = [entry for run in method.runs for entry in run.log]
+    return {int(length) for entry in entries for length in entry.scores}
+
+
+def _tracking(methods: list[MethodResult]) -> RenderedFigure:
+    lengths = sorted({length for method in methods for length in _tracked_lengths(method)})
+    figure, grid = style.panels([method.name for method in methods], size=(2.5, 2.1), sharey=True)
+    looks = style.thin_looks(len(lengths))
+    drawn: list[float] = []
+    for axes, method in zip(grid, methods, strict=True):
+        for run in method.runs:
+            for length, look in zip(map(str, lengths), looks, strict=True):
+                by_step = {entry.step: entry.scores[length] for entry in run.log if length in entry.scores}
+                axes.plot(list(by_step), list(by_step.values()), alpha=0.75, **look)
+                drawn += by_step.values()
+    style.score_axis(grid[0], drawn, methods[0].bounded)
+    style.legend_above(figure, [f"{length:,} {methods[0].record.unit}" for length in lengths], looks)
+    style.label(figure, "step", METRICS[methods[0].metric].label)
+    caption = "Scores during training, with a line for each seed and length. Nothing is selected on them."
+    return style.finish(figure, "tracking", caption)

@@ -2,65 +2,121 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable, Iterator
 
 from lengthgen import stats
-from lengthgen.metrics import describe_metric
+from lengthgen.metrics import describe_metric, split_name
 from lengthgen.report.kit.tables import NOTHING, Table, count, number
-from lengthgen.report.results import OUTCOMES, MethodResult
+from lengthgen.report.results import OUT_OF_RANGE, OUTCOMES, MethodResult, RunResult
+from lengthgen.store.run_records import LengthScores
 
 
 def lengths_of(methods: list[MethodResult]) -> list[int]:
+    """Every length at which some run of these methods was scored."""
     return sorted({length for method in methods for length in method.all_lengths})
 
 
-def score_text(method: MethodResult, value: float | None, length: int, metric: str | None = None) -> str:
-    """Write one of a method's scores, by default of its headline metric, or say that the length is out of range."""
-    if method.out_of_range(length):
-        return "out of range"
-    return number(value, describe_metric(metric or method.metric).bounded)
+def cells_of(*methods: MethodResult) -> Iterator[tuple[RunResult, LengthScores]]:
+    """Yield each run of these methods with its scores at each length."""
+    for method in methods:
+        for run in method.runs:
+            for cell in run.scores.cells.values():
+                yield run, cell
+
+
+def table_by_length(
+    title: str, note: str, methods: list[MethodResult], lengths: list[int], text: Callable[[MethodResult, int], str]
+) -> Table:
+    """Make a table with a row for each method and a column for each length. `text` writes a cell."""
+    rows = [[method.name, *(text(method, length) for length in lengths)] for method in methods]
+    return Table(title, note, ["method", *map(count, lengths)], rows)
 
 
 def scores(methods: list[MethodResult], metric: str) -> Table:
-    lengths = lengths_of(methods)
+    """Tabulate each method's median of a metric."""
+    _, test = split_name(metric)
+    note = f"Median over seeds, by length in {methods[0].record.unit}. * marks the training length."
+    shift = methods[0].record.shifts.get(test)
+    if shift:
+        options = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in shift.items())
+        note += f" These tests have {options}."
+    note += _few_examples(methods, metric)
 
-    def cell(method: MethodResult, length: int) -> str:
-        seeds = len(method.values(length, metric))
-        partial = f" ({seeds} of {len(method.counted)})" if 0 < seeds < len(method.counted) else ""
-        text = score_text(method, method.median(length, metric), length, metric)
-        part = method.record.setup.parts().get(metric.partition("@")[2])
-        trained = part.get("train_length") if isinstance(part, dict) else None
-        return text + partial * (text != "out of range") + "*" * (length == (trained or method.train_length))
+    def text(method: MethodResult, length: int) -> str:
+        star = "*" if length == _train_length(method, test) else ""
+        return _median_text(method, length, metric) + star
 
-    return Table(
-        describe_metric(metric).label.capitalize(),
-        f"Median over seeds, by length in {methods[0].record.unit}. * marks the training length."
-        + _shift(methods[0], metric)
-        + _few_examples(methods, metric),
-        ["method", *map(count, lengths)],
-        [[method.name, *(cell(method, length) for length in lengths)] for method in methods],
-    )
+    return table_by_length(describe_metric(metric).label.capitalize(), note, methods, lengths_of(methods), text)
 
 
-def _shift(method: MethodResult, metric: str) -> str:
-    """A sentence on the options that a shifted test changes."""
-    changes = method.record.shifts.get(metric.partition("@")[2], {})
-    listed = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in changes.items())
-    return f" These tests have {listed}." * bool(changes)
+def _median_text(method: MethodResult, length: int, metric: str) -> str:
+    if method.out_of_range(length):
+        return OUT_OF_RANGE
+    text = number(method.median(length, metric), describe_metric(metric).bounded)
+    seeds = len(method.values(length, metric))
+    if 0 < seeds < len(method.counted):
+        text += f" ({seeds} of {len(method.counted)})"
+    return text
+
+
+def _train_length(method: MethodResult, test: str) -> int:
+    """The training length for a named test. A part of a mixture may have its own."""
+    part = method.record.setup.parts().get(test)
+    own = part.get("train_length") if isinstance(part, dict) else None
+    return own or method.train_length
 
 
 def _few_examples(methods: list[MethodResult], metric: str) -> str:
     """A sentence on the test that got the fewest examples, if that is under half of those that were asked for."""
-    counts = [
-        (cell.examples[metric], cell.length)
-        for method in methods
-        for run in method.runs
-        for cell in run.scores.cells.values()
-        if metric == method.metric and 0 < 2 * cell.examples.get(metric, 0) < method.record.eval.get("examples", 0)
-    ]
-    return " At length {1:,}, the number of examples is only {0:,}.".format(*min(counts)) if counts else ""
+    small_tests = []
+    for method in methods:
+        asked = method.record.eval.get("examples", 0)
+        for _, cell in cells_of(method):
+            if metric == method.metric and 0 < cell.examples.get(metric, 0) < asked / 2:
+                small_tests.append((cell.examples[metric], cell.length))
+    if not small_tests:
+        return ""
+    examples, length = min(small_tests)
+    return f" At length {length:,}, the number of examples is only {examples:,}."
 
 
-def passing_rule(methods: list[MethodResult]) -> str:
+def verdicts(methods: list[MethodResult]) -> Table:
+    """Tabulate how far each method generalizes, on how many seeds, and how its runs ended."""
+    rows = []
+    for method in methods:
+        longest = method.lengths[-1]
+        seeds = NOTHING
+        if method.counted and longest > method.train_length:
+            seeds = f"{generalizing_share(method, longest)} to {longest:,}"
+        reach = count(method.generalizable_length)
+        rows.append([method.name, count(method.train_length), reach, seeds, _outcomes(method)])
+    note = (
+        f"{_passing_rule(methods)} The generalizable length is the longest test up to which the median run passes. "
+        f"Brackets hold the 95% Wilson interval of the share of seeds.{left_out_of_verdicts(methods)}"
+    )
+    header = ["method", "trained to", "generalizable length", "seeds that generalize", "runs"]
+    return Table("Verdict", note, header, rows, words=(0, 3, 4))
+
+
+def generalizing_share(method: MethodResult, length: int) -> str:
+    """Write how many seeds pass up to this length, with the interval of their share."""
+    passing = method.generalizing(length)
+    _, low, high = stats.wilson(passing, len(method.counted))
+    return f"{passing} of {len(method.counted)} ({low:.2f}–{high:.2f})"
+
+
+def _outcomes(method: MethodResult) -> str:
+    """Write how many runs had each outcome, and how many were certified."""
+    outcomes = Counter(map(method.outcome, method.runs))
+    text = ", ".join(f"{name}: {outcomes[name]}" for name in OUTCOMES if outcomes[name])
+    certificates = [run.scores.certificate for run in method.runs if run.scores.certificate]
+    if certificates:
+        passed = sum(certificate.certified for certificate in certificates)
+        text += f"; certified {certificates[0].scope}: {passed} of {len(certificates)}"
+    return text
+
+
+def _passing_rule(methods: list[MethodResult]) -> str:
     if methods[0].bounded:
         limits = " or ".join(sorted({f"{method.record.threshold:.4g}" for method in methods}))
         return f"A run passes where its exact match is above {limits}."
@@ -71,36 +127,12 @@ def passing_rule(methods: list[MethodResult]) -> str:
     )
 
 
-def share_text(passing: int, total: int) -> str:
-    _, low, high = stats.wilson(passing, total)
-    return f"{passing} of {total} ({low:.2f}–{high:.2f})"
-
-
 def left_out_of_verdicts(methods: list[MethodResult]) -> str:
     """Sentences on the scores that the report shows, and that no verdict rests on."""
+    text = ""
     partial = sorted({length for method in methods for length in set(method.all_lengths) - set(method.lengths)})
-    text = f" Verdicts leave out {', '.join(map(count, partial))}, where only some runs were scored." * bool(partial)
-    grids = any(second for method in methods for _, second in method.record.sizes)
-    return text + " Verdicts leave out the tests with a second length." * grids
-
-
-def verdicts(methods: list[MethodResult]) -> Table:
-    rows = []
-    for method in methods:
-        outcomes, longest = Counter(map(method.outcome, method.runs)), method.lengths[-1]
-        seeds = NOTHING
-        if method.counted and longest > method.train_length:
-            seeds = f"{share_text(method.generalizing(longest), len(method.counted))} to {longest:,}"
-        runs = ", ".join(f"{name}: {outcomes[name]}" for name in OUTCOMES if outcomes[name])
-        if certificates := [run.scores.certificate for run in method.runs if run.scores.certificate]:
-            passed = sum(each.certified for each in certificates)
-            runs += f"; certified {certificates[0].scope}: {passed} of {len(certificates)}"
-        rows.append([method.name, count(method.train_length), count(method.generalizable_length), seeds, runs])
-    return Table(
-        "Verdict",
-        f"{passing_rule(methods)} The generalizable length is the longest test up to which the median run passes. "
-        "Brackets hold the 95% Wilson interval of the share of seeds." + left_out_of_verdicts(methods),
-        ["method", "trained to", "generalizable length", "seeds that generalize", "runs"],
-        rows,
-        (0, 3, 4),
-    )
+    if partial:
+        text += f" Verdicts leave out {', '.join(map(count, partial))}, where only some runs were scored."
+    if any(second for method in methods for _, second in method.record.sizes):
+        text += " Verdicts leave out the tests with a second length."
+    return text

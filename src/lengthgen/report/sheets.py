@@ -1,54 +1,73 @@
-"""Writes a study's results.csv, and the files of curves beside it."""
+"""Writes a study's CSV files: its results, its curves and its tuning trials."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from lengthgen.report.choices import tuning_sheet
+from lengthgen.report.choices import setting_cell
 from lengthgen.report.kit.sheets import RESULT_COLUMNS, RUN_COLUMNS, Row, write_csv
 from lengthgen.report.results import MethodResult, RunResult, StudyResult
-from lengthgen.store.folders import StudyFolder
+from lengthgen.store.folders import StudyFolder, trial_path
+
+_POSITION_COLUMNS = (*RUN_COLUMNS, "length", "first", "last", "loss", "tokens")
+_TRACKING_COLUMNS = (*RUN_COLUMNS, "step", "length", "metric", "value")
+_TRIAL_COLUMNS = ("method", "trial", "chosen", "init_seed", "data_seed", "run", "length", "metric", "value", "examples")
+
+
+def write_sheets(study: StudyResult, folder: StudyFolder) -> None:
+    write_csv(folder.results, RESULT_COLUMNS, result_rows(study))
+    positions = []
+    tracked = []
+    for method, run, run_cells in _runs(study):
+        for cell in run.scores.cells.values():
+            for part in cell.positions:
+                positions.append((*run_cells, cell.length, part.first, part.last, part.loss, part.tokens))
+        for entry in run.log:
+            for length, value in entry.scores.items():
+                tracked.append((*run_cells, entry.step, length, method.metric, value))
+    _write_or_remove(folder.path / "positions.csv", _POSITION_COLUMNS, positions)
+    _write_or_remove(folder.path / "tracking.csv", _TRACKING_COLUMNS, tracked)
+    _write_trials(study, folder.path / "tuning.csv")
+
+
+def result_rows(study: StudyResult) -> Iterator[Row]:
+    """Yield the rows of results.csv. A run with no score says why in the metric's place, so it is not overlooked."""
+    for method, run, run_cells in _runs(study):
+        if run.diverged:
+            yield from ((*run_cells, *size, "diverged", 1, None) for size in method.record.sizes)
+            continue
+        for cell in sorted(run.scores.cells.values(), key=lambda cell: (cell.second_length or 0, cell.length)):
+            test = (*run_cells, cell.length, cell.second_length)
+            if cell.out_of_range:
+                yield (*test, "out_of_range", 1, None)
+            yield from ((*test, name, value, cell.examples[name]) for name, value in cell.metrics.items())
+        certificate = run.scores.certificate
+        if certificate:
+            yield (*run_cells, None, None, "certified", int(certificate.certified), certificate.contexts)
 
 
 def _runs(study: StudyResult) -> Iterator[tuple[MethodResult, RunResult, Row]]:
+    """Yield each method's runs, with their cells under `RUN_COLUMNS`."""
     for method in study.methods:
         for run in method.runs:
             yield method, run, (method.name, run.init_seed, run.data_seed, f"runs/{run.folder.path.name}")
 
 
-def result_rows(study: StudyResult) -> Iterator[Row]:
-    """Yield the rows of results.csv. A run with no score says why in the metric's place, so it is not overlooked."""
-    for method, run, who in _runs(study):
-        if run.diverged:
-            yield from ((*who, *size, "diverged", 1, None) for size in method.record.sizes)
-            continue
-        for size, cell in sorted(run.scores.cells.items(), key=lambda item: (item[0][1] or 0, item[0][0])):
-            if cell.out_of_range:
-                yield (*who, *size, "out_of_range", 1, None)
-            yield from ((*who, *size, name, value, cell.examples[name]) for name, value in cell.metrics.items())
-        if certificate := run.scores.certificate:
-            yield (*who, None, None, "certified", int(certificate.certified), certificate.contexts)
-
-
-def write_sheets(study: StudyResult, folder: StudyFolder) -> None:
-    write_csv(folder.results, RESULT_COLUMNS, result_rows(study))
-    positions = [
-        (*who, cell.length, part.first, part.last, part.loss, part.tokens)
-        for _, run, who in _runs(study)
-        for cell in run.scores.cells.values()
-        for part in cell.positions
-    ]
-    _write_or_remove(
-        folder.path / "positions.csv", (*RUN_COLUMNS, "length", "first", "last", "loss", "tokens"), positions
-    )
-    tracked = [
-        (*who, entry.step, length, method.metric, value)
-        for method, run, who in _runs(study)
-        for entry in run.log
-        for length, value in entry.scores.items()
-    ]
-    _write_or_remove(folder.path / "tracking.csv", (*RUN_COLUMNS, "step", "length", "metric", "value"), tracked)
-    if any(method.record.tuning for method in study.methods):
-        write_csv(folder.path / "tuning.csv", *tuning_sheet(study.methods))
+def _write_trials(study: StudyResult, file: Path) -> None:
+    """Write every score of every trial, with a further column for each tuned key."""
+    tuned = {method: method.record.tuning for method in study.methods if method.record.tuning}
+    if not tuned:
+        return
+    keys = dict.fromkeys(key for tuning in tuned.values() for key in tuning.values)
+    rows = []
+    for method, tuning in tuned.items():
+        for place, trial in enumerate(tuning.trials):
+            trial_cells = (method.name, place + 1, int(place == tuning.chosen))
+            settings = [setting_cell(trial.values.get(key)) for key in keys]
+            for run in trial.runs:
+                run_cells = (*trial_cells, run.init_seed, run.data_seed, trial_path(run.run))
+                for length, score, examples in run.scores:
+                    rows.append((*run_cells, length, method.metric, score, examples, *settings))
+    write_csv(file, [*_TRIAL_COLUMNS, *keys], rows)
 
 
 def _write_or_remove(file: Path, columns: Sequence[str], rows: Sequence[Row]) -> None:

@@ -7,10 +7,15 @@ from lengthgen.report.kit.tables import Table
 def test_text_stays_text():
     assert escape(r"\input{x} & 50% $a_b^c$ #~ <|>") == (
         r"\textbackslash{}input\{x\} \& 50\% \$a\_b\textasciicircum{}c\$ \#\textasciitilde{} "
-        r"\textless{}\textbar{}\textgreater{}"
+        r"\ensuremath{<}\textbar{}\ensuremath{>}"
     )
-    assert escape('[1] --x "a" 0.1–0.2\n\na − b') == "{[}1{]} -{}-x ``a'' 0.1--0.2 a $-$ b"
-    assert escape("β₂ ≤ Ω, é") == r"$\beta$$_2$ $\leq$ $\Omega$, é"
+    assert escape('[1] --x "a" 0.1–0.2\n\na − b') == r"{[}1{]} -{}-x ``a'' 0.1--0.2 a \ensuremath{-} b"
+    assert escape("β₂ ≤ Ω, é") == r"\ensuremath{\beta}\ensuremath{_2} \ensuremath{\leq} \ensuremath{\Omega}, é"
+
+
+def test_letters_whose_macros_need_a_package_stay_as_typed(caplog):
+    assert escape("длина ℝ ą 旋转") == "длина ℝ ą 旋转"
+    assert not caplog.records
 
 
 def test_a_table_has_its_note_as_its_caption():
@@ -21,7 +26,8 @@ def test_a_table_has_its_note_as_its_caption():
 def test_earlier_tables_go_and_the_users_own_stay(tmp_path):
     (tmp_path / "scores.tex").write_text("mine")
     tables = [Table(title, "", ["a"], [["b"]]) for title in ("Scores", "Scores", "Gone")]
-    assert list(write_tables(tables, tmp_path).values()) == ["scores-2", "scores-3", "gone"]
+    write_tables(tables, tmp_path)
+    assert [table.file for table in tables] == ["scores-2", "scores-3", "gone"]
     write_tables(tables[:1], tmp_path)
     assert sorted(file.stem for file in tmp_path.iterdir()) == ["scores", "scores-2"]
     assert (tmp_path / "scores.tex").read_text() == "mine"

@@ -4,43 +4,45 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from pylatexenc import latexencode
+
 from lengthgen.report.kit.tables import Table
 from lengthgen.store.files import write_bytes
 
-_MARK = "% Written by lengthgen, and replaced by its next report. It needs \\usepackage{booktabs}.\n"
-_GREEK = dict(
-    zip(
-        "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ",
-        (
-            *("alpha", "beta", "gamma", "delta", "varepsilon", "zeta", "eta", "theta", "iota", "kappa", "lambda"),
-            *("mu", "nu", "xi", "pi", "rho", "sigma", "tau", "upsilon", "phi", "chi", "psi", "omega"),
-            *("Gamma", "Delta", "Theta", "Lambda", "Xi", "Pi", "Sigma", "Phi", "Psi", "Omega"),
-        ),
-        strict=True,
-    )
-)
-_SIGNS = {"×": "times", "÷": "div", "∞": "infty", "≤": "leq", "≥": "geq", "≈": "approx", "≠": "neq", "√": "surd"}
-_ESCAPES = str.maketrans(
-    {
-        **{sign: "\\" + sign for sign in "#$%&_{}"},
-        **{sign: f"{{{sign}}}" for sign in "[]*"},  # after \\, they would be read as its options
-        "\\": r"\textbackslash{}",
-        "^": r"\textasciicircum{}",
-        "~": r"\textasciitilde{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "`": r"\textasciigrave{}",
-        "…": r"\dots{}",
-        "−": "$-$",
-        **{sign: f"$\\{name}$" for sign, name in (_GREEK | _SIGNS).items()},  # pdfLaTeX stops at these
-        **{sign: f"$_{digit}$" for digit, sign in enumerate("₀₁₂₃₄₅₆₇₈₉")},
-    }
+_MARK = "% Written by lengthgen"
+_TABLE = r"""{mark}, and replaced by its next report. It needs \usepackage{{booktabs}}.
+\begin{{table}}
+\centering
+\small
+\caption{{{caption}}}
+\label{{tab:{name}}}
+\begin{{tabular}}{{{columns}}}
+\toprule
+{header}
+\midrule
+{rows}
+\bottomrule
+\end{{tabular}}
+\end{{table}}
+"""
+# LaTeX's own signs, and those of formulas, at which pdfLaTeX stops. All else stays as typed, since pylatexenc's macros
+# for other scripts and symbols need further packages, and would stop a file that XeLaTeX can set.
+_ESCAPED = "#$%&_{}\\^~<>…−∞≤≥≈≠√₀₁₂₃₄₅₆₇₈₉αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+_MACROS = {ord(sign): latexencode.get_builtin_uni2latex_dict()[ord(sign)] for sign in _ESCAPED}
+_MACROS |= {ord(sign): f"{{{sign}}}" for sign in "[]*"}  # after \\, they would be read as its options
+_MACROS |= {ord("|"): r"\textbar", ord("`"): r"\textasciigrave", ord("×"): r"$\times$", ord("÷"): r"$\div$"}
+_ENCODER = latexencode.UnicodeToLatexEncoder(
+    conversion_rules=[latexencode.UnicodeToLatexConversionRule(latexencode.RULE_DICT, _MACROS)],
+    replacement_latex_protection="braces-after-macro",
+    unknown_char_warning=False,
 )
 
 
 def escape(text: str) -> str:
-    text = re.sub(r"-(?=-)", "-{}", " ".join(text.split()).translate(_ESCAPES)).replace("–", "--")
+    """Write any text as one line of LaTeX that prints it."""
+    text = _ENCODER.unicode_to_latex(" ".join(text.split()))
+    text = re.sub(r"-(?=-)", "-{}", text)  # two hyphens would be joined into a dash
+    text = text.replace("–", "--")
     return re.sub(r'"([^"]*)"', r"``\1''", text)
 
 
@@ -48,29 +50,28 @@ def to_latex(table: Table, name: str) -> str:
     """A `table` environment, with the title and the note as its caption."""
     columns = "".join("l" if place in table.words else "r" for place in range(len(table.header)))
     header, *rows = (" & ".join(map(escape, row)) + r" \\" for row in [table.header, *table.rows])
-    lines = [
-        *(r"\begin{table}", r"\centering", r"\small", rf"\caption{{{escape(f'{table.title}. {table.note}')}}}"),
-        *(rf"\label{{tab:{name}}}", rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows),
-        *(r"\bottomrule", r"\end{tabular}", r"\end{table}"),
-    ]
-    return _MARK + "\n".join(lines) + "\n"
+    caption = escape(f"{table.title}. {table.note}")
+    return _TABLE.format(mark=_MARK, caption=caption, name=name, columns=columns, header=header, rows="\n".join(rows))
 
 
-def write_tables(tables: Sequence[Table], folder: Path) -> dict[int, str]:
-    """Write a file for each table in place of those of an earlier report, and return its name by the table's `id`.
+def write_tables(tables: Sequence[Table], folder: Path) -> None:
+    """Write a file for each table in place of those of an earlier report, and note its name in `Table.file`.
 
     A file that does not start with our mark is the user's, and its name is passed over.
     """
-    ours = {
-        file for file in folder.glob("*.tex") if file.is_file() and file.read_bytes().startswith(_MARK[:22].encode())
-    }
-    taken, names = {file.stem for file in set(folder.glob("*.tex")) - ours}, dict[int, str]()
+    files = set(folder.glob("*.tex"))
+    ours = {file for file in files if file.is_file() and file.read_bytes().startswith(_MARK.encode())}
+    taken = {file.stem for file in files - ours}
     for table in tables:
-        stem = "-".join(re.findall(r"[a-z0-9]+", table.title.lower()))
-        name = next(name for n in range(1, len(taken) + 2) if (name := stem + f"-{n}" * (n > 1)) not in taken)
-        taken.add(names.setdefault(id(table), name))
-        write_bytes(folder / f"{name}.tex", to_latex(table, name).encode(), durable=False)
+        table.file = _free_name(table.title, taken)
+        taken.add(table.file)
+        write_bytes(folder / f"{table.file}.tex", to_latex(table, table.file).encode(), durable=False)
     for file in ours:
         if file.stem not in taken:
             file.unlink()
-    return names
+
+
+def _free_name(title: str, taken: set[str]) -> str:
+    stem = "-".join(re.findall(r"[a-z0-9]+", title.lower()))
+    names = [stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2))]
+    return next(name for name in names if name not in taken)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from lengthgen.report.kit import style
 from lengthgen.report.kit.latex import write_tables
 from lengthgen.report.kit.style import RenderedFigure
-from lengthgen.report.kit.tables import Table
+from lengthgen.report.kit.tables import Table, count
 from lengthgen.store.files import write_bytes
 from lengthgen.version import __version__
 
@@ -47,21 +46,26 @@ def write_report(
     shown = []
     with style.drawing(labels):
         for section in sections:
-            if parts := [part for part in section.parts if isinstance(part, RenderedFigure) or part.rows]:
+            parts = [part for part in section.parts if isinstance(part, RenderedFigure) or part.rows]
+            if parts:
                 shown.append(Section(section.title, parts, [table for table in section.folded if table.rows]))
-    drawn = {part.name: part for section in shown for part in section.parts if isinstance(part, RenderedFigure)}
-    for part in drawn.values():
-        save_figure(part, figures)
-    earlier = (
-        re.findall(r"<code>figures/([\w-]+)\.pdf</code>", page.read_text("utf-8", "replace")) if page.exists() else []
-    )
-    for name, suffix in product(set(earlier) - drawn.keys(), ("svg", "pdf")):  # they would pass for this report's
-        (figures / f"{name}.{suffix}").unlink(missing_ok=True)
-    listed = [part for section in shown for part in (*section.parts, *section.folded) if isinstance(part, Table)]
-    files = {} if tables is None else write_tables(listed, tables)
-    values |= {"version": __version__, "sections": shown, "file_of": lambda table: files.get(id(table))}
-    html = _templates().get_template(template).render(**values)
+    parts = [part for section in shown for part in (*section.parts, *section.folded)]
+    _replace_figures([part for part in parts if isinstance(part, RenderedFigure)], figures, page)
+    if tables is not None:
+        write_tables([part for part in parts if isinstance(part, Table)], tables)
+    html = _templates().get_template(template).render(version=__version__, sections=shown, **values)
     write_bytes(page, html.encode())
+
+
+def _replace_figures(figures: list[RenderedFigure], folder: Path, page: Path) -> None:
+    """Save the figures, and delete the others that the earlier page showed, which would pass for this report's."""
+    for figure in figures:
+        save_figure(figure, folder)
+    if page.exists():
+        earlier = re.findall(r"<code>figures/([\w-]+)\.pdf</code>", page.read_text("utf-8", "replace"))
+        for name in set(earlier) - {figure.name for figure in figures}:
+            (folder / f"{name}.svg").unlink(missing_ok=True)
+            (folder / f"{name}.pdf").unlink(missing_ok=True)
 
 
 def save_figure(figure: RenderedFigure, folder: Path) -> None:
@@ -79,4 +83,5 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.filters["count"] = count
     return environment

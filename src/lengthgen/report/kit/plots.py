@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
+from lengthgen.errors import shorten
 from lengthgen.report.kit import style
 from lengthgen.report.kit.style import RenderedFigure
 from lengthgen.store.run_records import DiagnosisRecord, PositionBin
@@ -25,7 +27,7 @@ class Series(NamedTuple):
 
     name: str
     look: int
-    """Its place among the report's methods, which gives it the same colour and marker in every figure."""
+    """The method's place in the report, which gives it the same colour and marker in every figure."""
     thick: Sequence[Curve]
     thin: Sequence[Curve] = ()
     """The single runs behind a median."""
@@ -33,16 +35,12 @@ class Series(NamedTuple):
 
 def draw(axes: Axes, series: Series, markevery: float | None = None) -> list[float]:
     """Draw one method's lines, and return the values drawn. `markevery` thins the markers of a dense curve."""
-    look, drawn = style.look(series.look), list[float]()
-    faint = {
-        "color": look["color"],
-        "alpha": 0.4,
-        "linewidth": 0.7,
-        "marker": "" if markevery else ".",
-        "markersize": 3,
-    }
+    look = style.look(series.look)
+    dot = "" if markevery else "."
+    faint = {"color": look["color"], "alpha": 0.4, "linewidth": 0.7, "marker": dot, "markersize": 3}
     width = 1.8 if len(series.thick) == 1 else 1.0
     strong = look | {"linewidth": width, "markeredgecolor": "white", "markeredgewidth": 0.4, "zorder": 3}
+    drawn = []
     for curves, options in ((series.thin, faint), (series.thick, strong)):
         for curve in curves:
             values = np.array(curve.y, float)
@@ -56,8 +54,8 @@ def by_length(methods: Sequence[Series], trained: set[int], x: str, y: str, boun
     """Plot a score against the test length, with a mark at each `trained` length."""
     figure, axes = _with_legend(methods)
     drawn = [value for series in methods for value in draw(axes, series)]
-    lengths = {int(length) for series in methods for curve in (*series.thick, *series.thin) for length in curve.x}
-    style.length_axis(axes, sorted(lengths))
+    curves = [curve for series in methods for curve in (*series.thick, *series.thin)]
+    style.length_axis(axes, sorted({int(length) for curve in curves for length in curve.x}))
     style.score_axis(axes, drawn, bounded)
     style.mark_training(axes, trained)
     axes.set(xlabel=x, ylabel=y)
@@ -92,7 +90,14 @@ def cumulative_gradient(methods: Sequence[Series], trained: set[int], each: str 
 
 
 def _with_legend(methods: Sequence[Series]) -> tuple[Figure, Axes]:
-    return style.single([series.name for series in methods], [series.look for series in methods])
+    """Make a figure of one plot, with a legend of the methods at its right."""
+    labels = [shorten(series.name, style.LONGEST_LABEL) for series in methods]
+    handles = [Line2D([], [], **style.look(series.look)) for series in methods]
+    figure = Figure(figsize=(5.2 + 0.07 * max(map(len, labels)), max(3.3, 0.2 * len(labels))))
+    figure.legend(handles, labels, loc="outside right upper", handlelength=3)
+    axes = figure.subplots()
+    axes.grid(color="0.92", linewidth=0.6)
+    return figure, axes
 
 
 def _over_tokens(methods: Sequence[Series], trained: set[int], markevery: float) -> tuple[Figure, Axes]:

@@ -1,22 +1,28 @@
 """How figures look: fit for a paper, and never told apart by colour alone."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from lengthgen.errors import shorten
-from lengthgen.report.kit.fonts import find_fonts
 
+MOST_PANELS = 36
+"""The most methods in a figure that has a panel for each."""
+LONGEST_LABEL = 36
+_OWN_FONT = "DejaVu Sans"
 # Okabe and Ito's palette, without the yellow that fades on white.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^Dv<>PXp*"
@@ -29,8 +35,8 @@ _SETTINGS: dict[Any, Any] = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
     "text.parse_math": False,  # a method's name is text, whatever it holds
-    "pdf.fonttype": 42,
-    "svg.hashsalt": "lengthgen",
+    "pdf.fonttype": 42,  # TrueType, since publishers refuse Type 3 fonts
+    "svg.hashsalt": "lengthgen",  # the same results give the same bytes
 }
 
 
@@ -42,6 +48,38 @@ class RenderedFigure:
     caption: str
     svg: bytes
     pdf: bytes
+
+
+class Fonts(NamedTuple):
+    """The font families that draw some text, in the order in which to try them, and the letters that none has."""
+
+    families: list[str]
+    missing: str
+
+
+@cache
+def find_fonts(text: str) -> Fonts:
+    """Find installed fonts for the letters that matplotlib's own font lacks."""
+    families = [_OWN_FONT]
+    letters = {letter for letter in text if letter.isprintable() and not letter.isspace()}
+    missing = letters - _letters_in(font_manager.findfont(_OWN_FONT), letters)
+    # The system's own list, since matplotlib's is a cache that misses fonts installed after it was made.
+    files = sorted(font_manager.findSystemFonts()) if missing else []
+    for file in files:
+        with suppress(OSError, RuntimeError, NotImplementedError):  # not a font that can be drawn
+            found = _letters_in(file, missing)
+            if found:
+                font_manager.fontManager.addfont(file)
+                families.append(font_manager.get_font(file).family_name)
+                missing -= found
+        if not missing:
+            break
+    return Fonts(families, "".join(sorted(missing)))
+
+
+def _letters_in(font_file: str, letters: set[str]) -> set[str]:
+    known = font_manager.get_font(font_file).get_charmap()
+    return {letter for letter in letters if ord(letter) in known}
 
 
 @contextmanager
@@ -56,7 +94,8 @@ def drawing(labels: str = "") -> Iterator[None]:
 
 def finish(figure: Figure, name: str, caption: str) -> RenderedFigure:
     """Render a figure as SVG and as PDF."""
-    svg, pdf = io.BytesIO(), io.BytesIO()
+    svg = io.BytesIO()
+    pdf = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     figure.set_layout_engine("none")  # keeps the layout just made
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
@@ -65,28 +104,17 @@ def finish(figure: Figure, name: str, caption: str) -> RenderedFigure:
 
 def look(index: int) -> dict[str, Any]:
     """The colour, the marker and the dashes of the nth method's line."""
-    marker, dashes = _MARKERS[index % len(_MARKERS)], _DASHES[index % len(_DASHES)]
     return {
         "color": _COLOURS[index % len(_COLOURS)],
-        "marker": marker,
-        "linestyle": dashes,
+        "marker": _MARKERS[index % len(_MARKERS)],
+        "linestyle": _DASHES[index % len(_DASHES)],
         "markersize": 4.5,
     }
 
 
-def single(names: Sequence[str], looks: Sequence[int]) -> tuple[Figure, Axes]:
-    """Make a figure of one plot, with a legend at its right. `looks` has the number of each name's line."""
-    labels = [shorten(name, 36) for name in names]
-    figure = Figure(figsize=(5.2 + 0.07 * max(map(len, labels)), max(3.3, 0.2 * len(names))))
-    figure.legend(
-        [Line2D([], [], **look(n)) for n in looks],
-        labels,
-        loc="outside right upper",
-        handlelength=3,
-    )
-    axes = figure.subplots()
-    axes.grid(color="0.92", linewidth=0.6)
-    return figure, axes
+def thin_looks(count: int) -> list[dict[str, Any]]:
+    """The looks of dense lines, which have no markers."""
+    return [look(index) | {"marker": "", "linewidth": 0.9} for index in range(count)]
 
 
 def panels(
@@ -94,14 +122,14 @@ def panels(
 ) -> tuple[Figure, list[Axes]]:
     """Make a figure with a small plot for each title."""
     across = min(len(titles), across)
-    down = -(-len(titles) // across)
+    down = math.ceil(len(titles) / across)
     figure = Figure(figsize=(max(size[0] * across + 0.4, 3.6), size[1] * down + 0.5))
     grid = list(figure.subplots(down, across, squeeze=False, **shared).flat)
     for axes, title in zip(grid, titles, strict=False):
-        axes.set_title(shorten(title, 36))
+        axes.set_title(shorten(title, LONGEST_LABEL))
     for spare in range(len(titles), len(grid)):
         grid[spare].remove()
-        grid[spare - across].tick_params(labelbottom=True)
+        grid[spare - across].tick_params(labelbottom=True)  # the panel above is the last of its column
     return figure, grid[: len(titles)]
 
 
@@ -112,19 +140,25 @@ def label(figure: Figure, x: str, y: str) -> None:
 
 def plain_log(axis: Any, span: float = 1000) -> None:
     """Label a log axis in plain numbers. `span` is its highest value over its lowest."""
-    steps = (1,) if span > 300 else (1, 2, 5) if span > 6 else (1, 1.5, 2, 3, 4, 5, 6, 7, 8)
-    axis.set_major_locator(LogLocator(subs=steps, numticks=12 if span <= 300 else 6 if span < 5000 else 4))
+    if span > 300:
+        locator = LogLocator(subs=(1,), numticks=6 if span < 5000 else 4)
+    elif span > 6:
+        locator = LogLocator(subs=(1, 2, 5), numticks=12)
+    else:
+        locator = LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 6, 7, 8), numticks=12)
+    axis.set_major_locator(locator)
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())
 
 
 def length_axis(axes: Axes, lengths: Sequence[int], most_ticks: int = 12) -> None:
+    """Put a tick at each tested length, as far as the labels have room."""
     wide = lengths[-1] > 6 * lengths[0]
     axes.set_xscale("log" if wide else "linear")
     axes.minorticks_off()
-    # A tick at each tested length, as far as the labels have room.
     places = np.log(lengths) if wide else np.array(lengths)
-    ticks, last = [], -np.inf
+    ticks = []
+    last = -np.inf
     for length, place in zip(lengths, places, strict=True):
         if place - last >= (places[-1] - places[0]) / (most_ticks + 2):
             ticks.append(length)
@@ -133,6 +167,7 @@ def length_axis(axes: Axes, lengths: Sequence[int], most_ticks: int = 12) -> Non
 
 
 def score_axis(axes: Axes, values: Sequence[float], bounded: bool) -> None:
+    """Show shares in percent, and other scores on a log scale if they are far apart."""
     finite = [value for value in values if np.isfinite(value) and value > 0]
     if bounded:
         axes.set_ylim(-0.04, 1.04)
@@ -146,31 +181,30 @@ def mark_training(axes: Axes, lengths: set[int], named: bool = True) -> None:
     for length in lengths:
         axes.axvline(length, color="0.45", linestyle=":", linewidth=1, zorder=0)
     if named and lengths:
-        text = "training length" + "s" * (len(lengths) > 1)
-        axes.annotate(
-            text,
-            (min(lengths), 1),
-            (0, 3),
-            ("data", "axes fraction"),
-            "offset points",
-            ha="center",
-            color="0.35",
-            size=8,
-        )
+        text = "training lengths" if len(lengths) > 1 else "training length"
+        top = (min(lengths), 1)
+        axes.annotate(text, top, (0, 3), ("data", "axes fraction"), "offset points", ha="center", color="0.35", size=8)
 
 
 def heat_map(axes: Axes, grid: np.ndarray, columns: Sequence[int], rows: Sequence[int], bounded: bool) -> Any:
+    """Colour a grid of scores, write them in if there is room, and return the mesh for a colour bar."""
     low, high = (0.0, 1.0) if bounded else (float(np.nanmin(grid)), float(np.nanmax(grid)))
     mesh = axes.pcolormesh(np.ma.masked_invalid(grid), cmap="cividis", vmin=low, vmax=high)
     for set_ticks, names in ((axes.set_xticks, columns), (axes.set_yticks, rows)):
-        step = -(-len(names) // 8)
+        step = math.ceil(len(names) / 8)
         set_ticks(np.arange(len(names))[::step] + 0.5, [str(name) for name in names[::step]])
     if max(grid.shape) <= 8:
         for (row, column), value in np.ndenumerate(grid):
-            text = "–" if np.isnan(value) else f"{np.floor(100 * value + 1e-9):.0f}" if bounded else f"{value:.3g}"
             colour = "white" if value < (low + high) / 2 else "black"
-            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour, size=7)
+            axes.text(column + 0.5, row + 0.5, _cell(value, bounded), ha="center", va="center", color=colour, size=7)
     return mesh
+
+
+def _cell(value: float, bounded: bool) -> str:
+    if np.isnan(value):
+        return "–"
+    # Rounded down, so that only a perfect score reads 100.
+    return f"{np.floor(100 * value + 1e-9):.0f}" if bounded else f"{value:.3g}"
 
 
 def legend_above(figure: Figure, names: Sequence[str], looks: Sequence[dict[str, Any]]) -> None:

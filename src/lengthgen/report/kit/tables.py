@@ -11,7 +11,7 @@ NOTHING = "–"
 
 @dataclass
 class Table:
-    """A titled table of text, with a note under it. One with no rows is never shown."""
+    """A titled table of text, with a note under it. A table with no rows is never shown."""
 
     title: str
     note: str
@@ -19,6 +19,8 @@ class Table:
     rows: list[list[str]]
     words: tuple[int, ...] = (0,)
     """The columns that hold words, and so are set flush left."""
+    file: str = ""
+    """The name of its LaTeX file, once that is written."""
 
 
 def number(value: float | None, bounded: bool) -> str:
@@ -29,7 +31,9 @@ def number(value: float | None, bounded: bool) -> str:
         return f"{min(value, 0.999) if value < 1 else value:.1%}"
     if math.isinf(value):
         return "∞"
-    return f"{value:.2f}" if value < 100 else f"{value:,.0f}" if value < 1e6 else f"{value:.1e}"
+    if value < 100:
+        return f"{value:.2f}"
+    return f"{value:,.0f}" if value < 1e6 else f"{value:.1e}"
 
 
 def count(value: int | None) -> str:
@@ -40,22 +44,19 @@ def diagnosis_table(
     header: list[str], rows: Iterable[tuple[list[str], int, DiagnosisRecord]], readings: bool = False
 ) -> Table:
     """Tabulate receptive fields and resolutions. A row is the cells under `header`, a length and its diagnosis."""
-    cells = [
-        [
-            *names,
-            count(length),
-            *(count(found.fields[percent] or None) for percent in ("50", "90", "99")),
-            f"{found.first_token_share:.1%}" if found.fields["99"] else NOTHING,
-            f"{found.mean_resolution:.3g}" if found.resolution else NOTHING,
-            *[found.reading] * readings,
-        ]
-        for names, length, found in rows
-    ]
     columns = [*header, "length", "50%", "90%", "99%", "first token", "resolution"]
-    return Table(
+    table = Table(
         "Receptive field and attention resolution",
         "The fewest recent tokens that hold each share of the last prediction's gradient, and the mean resolution.",
-        columns + ["reading"] * readings,
-        cells,
-        (*range(len(header)), len(columns)),
+        [*columns, "reading"] if readings else columns,
+        rows=[],
+        words=(*range(len(header)), len(columns)),
     )
+    for names, length, diagnosis in rows:
+        # A field of 0 means that there was no gradient to measure.
+        fields = [count(diagnosis.fields[percent] or None) for percent in ("50", "90", "99")]
+        first_token = f"{diagnosis.first_token_share:.1%}" if diagnosis.fields["99"] else NOTHING
+        resolution = f"{diagnosis.mean_resolution:.3g}" if diagnosis.resolution else NOTHING
+        row = [*names, count(length), *fields, first_token, resolution]
+        table.rows.append([*row, diagnosis.reading] if readings else row)
+    return table

@@ -6,12 +6,12 @@ from lengthgen import stats
 
 
 def test_wilson():
-    assert stats.wilson(5, 10) == pytest.approx((0.5, 0.237, 0.763), abs=1e-3)
+    assert stats.share_interval(5, 10, "wilson") == pytest.approx((0.5, 0.237, 0.763), abs=1e-3)
     z = reference.norm.ppf(0.975)
     for k, n in ((0, 3), (3, 3), (7, 20)):
         centre = (k + z**2 / 2) / (n + z**2)
         half = z * np.sqrt(k * (n - k) / n + z**2 / 4) / (n + z**2)
-        assert stats.wilson(k, n)[1:] == pytest.approx((centre - half, centre + half))
+        assert stats.share_interval(k, n, "wilson")[1:] == pytest.approx((centre - half, centre + half))
 
 
 def test_students_interval():
@@ -54,7 +54,7 @@ def test_variance_shares_recover_their_sources():
 @pytest.mark.parametrize("seeds", [6, 8, 20, 41])
 def test_the_exact_intervals_cover_by_exact_count(seeds):
     chances = {share: reference.binom.pmf(range(seeds + 1), seeds, share) for share in np.linspace(0.02, 0.98, 49)}
-    intervals = [stats.exact_share(won, seeds) for won in range(seeds + 1)]
+    intervals = [stats.share_interval(won, seeds, "exact") for won in range(seeds + 1)]
     for share, chance in chances.items():
         assert sum(p for p, (_, low, high) in zip(chance, intervals, strict=True) if low <= share <= high) >= 0.95
     values = np.random.default_rng(seeds).normal(size=seeds)
@@ -66,7 +66,7 @@ def test_the_exact_intervals_cover_by_exact_count(seeds):
 
 def test_five_seeds_give_no_exact_interval_and_no_verdict():
     assert np.isnan(stats.median_interval([1.0] * (stats.FEWEST_SEEDS - 1)).low)
-    assert stats.exact_share(5, 5).low < 0.5 < stats.exact_share(6, 6).low
+    assert stats.share_interval(5, 5, "exact").low < 0.5 < stats.share_interval(6, 6, "exact").low
 
 
 @pytest.mark.parametrize(("of_seeds", "of_text"), [(1, 0.01), (0.01, 1), (1, 1)])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean, median, stdev
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,17 +21,8 @@ class Interval(NamedTuple):
     high: float
 
 
-def wilson(successes: int, trials: int) -> Interval:
-    """Wilson's interval for a share of seeds."""
-    return _share_interval(successes, trials, "wilson")
-
-
-def exact_share(successes: int, trials: int) -> Interval:
-    """Clopper and Pearson's interval for a share. It covers at least 95% for any share and any number of trials."""
-    return _share_interval(successes, trials, "exact")
-
-
-def _share_interval(successes: int, trials: int, method: str) -> Interval:
+def share_interval(successes: int, trials: int, method: Literal["wilson", "exact"]) -> Interval:
+    """An interval for a share: Wilson's, or Clopper and Pearson's exact one, which always covers at least 95%."""
     from scipy.stats import binomtest
 
     low, high = binomtest(successes, trials).proportion_ci(method=method)

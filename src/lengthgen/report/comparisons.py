@@ -30,7 +30,7 @@ def seeds_won(methods: list[MethodResult], baseline: str | None = None) -> Table
             tally += f", {len(pairs) - decided} tied"
         if decided < stats.FEWEST_SEEDS:
             return f"{tally}: {_TOO_FEW}"
-        _, low, high = stats.exact_share(won, decided)
+        _, low, high = stats.share_interval(won, decided, "exact")
         verdict = "unclear"
         if low > 0.5:
             verdict = "better"
@@ -83,17 +83,14 @@ def _paired(
 
 def _comparisons(methods: list[MethodResult], baseline: str | None) -> list[tuple[MethodResult, MethodResult]]:
     """List each method with each base that it is compared against: the baseline, or else the methods before it."""
-    comparisons: list[tuple[MethodResult, MethodResult]] = []
-    for place, base in enumerate(methods):
-        if baseline is not None:
-            others = [method for method in methods if method is not base] if baseline in base.names else []
-        else:
-            others = methods[place + 1 :]
-            if len(methods) > _MOST_IN_ALL_PAIRS:
-                compared = {method for method, _ in comparisons}
-                others = [method for method in others if method not in compared]
-        comparisons += [(method, base) for method in others if base.can_be_paired(method)]
-    return comparisons
+    comparisons = []
+    for place, method in enumerate(methods):
+        bases = methods[:place] if baseline is None else [base for base in methods if baseline in base.names]
+        bases = [base for base in bases if base is not method and base.can_be_paired(method)]
+        if baseline is None and len(methods) > _MOST_IN_ALL_PAIRS:
+            bases = bases[:1]
+        comparisons += [(method, base) for base in bases]
+    return sorted(comparisons, key=lambda pair: methods.index(pair[1]))
 
 
 def _score_pairs(method: MethodResult, base: MethodResult, length: int) -> ScorePairs:

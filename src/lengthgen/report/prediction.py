@@ -99,7 +99,7 @@ def _scatter(methods: list[MethodResult], points: list[_Point], meaning: str) ->
     names = list(points[0].diagnostics)
     shown = sorted({point.method for point in points})
     figure, grid = style.panels([""] * len(names), size=(2.5, 2.1 + 0.03 * len(shown)), sharey=True)
-    looks = {place: style.look(place) | {"linestyle": "", "alpha": 0.8} for place in shown}
+    looks = {place: dict(style.look(place), linestyle="", alpha=0.8) for place in shown}
     for axes, name in zip(grid, names, strict=True):
         for point in points:
             axes.plot(point.diagnostics[name], point.outcome, **looks[point.method])
@@ -108,7 +108,7 @@ def _scatter(methods: list[MethodResult], points: list[_Point], meaning: str) ->
             axes.set_xscale("log")
             style.plain_log(axes.xaxis, 20 * max(values) / min(values))
         axes.set_xlabel(name)
-    style.score_axis(grid[0], [point.outcome for point in points], methods[0].bounded)
+    style.score_axis(grid[0], methods[0].bounded)
     figure.supylabel(meaning, fontsize=9)
     labels = [shorten(methods[place].name, style.LONGEST_LABEL) for place in shown]
     style.legend_above(figure, labels, list(looks.values()))

@@ -13,7 +13,7 @@ from lengthgen.report.kit.plots import Curve, Series
 from lengthgen.report.kit.style import MOST_PANELS, RenderedFigure
 from lengthgen.report.results import MethodResult
 from lengthgen.report.score_tables import lengths_of
-from lengthgen.report.seed_tables import grids_of
+from lengthgen.report.seed_tables import SeedGrid, grids_of
 
 _MOST_SWEEP_LINES = 6
 _MOST_SWEEP_TICKS = 6
@@ -46,12 +46,11 @@ def by_method(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     methods = methods[:MOST_PANELS]
     metric = methods[0].metric
     figure, grid = style.panels([method.name for method in methods], sharex=True, sharey=True)
-    drawn = []
     for look, (axes, method) in enumerate(zip(grid, methods, strict=True)):
-        drawn += plots.draw(axes, _series(method, look, metric))
+        plots.draw(axes, _series(method, look, metric))
         style.mark_training(axes, {method.train_length}, named=False)
     style.length_axis(grid[0], lengths_of(methods), most_ticks=4)
-    style.score_axis(grid[0], drawn, methods[0].bounded)
+    style.score_axis(grid[0], methods[0].bounded)
     style.label(figure, f"length ({methods[0].record.unit})", METRICS[metric].label)
     caption = "The same, with a panel for each method. The dotted line is the training length."
     yield style.finish(figure, f"{metric}_by_method", caption)
@@ -95,20 +94,19 @@ def _sweep(key: str, panels: dict[str, dict[float, MethodResult]]) -> RenderedFi
     tested = lengths_of(methods)
     lengths = sorted({tested[round(place)] for place in np.linspace(0, len(tested) - 1, _MOST_SWEEP_LINES)})
     figure, grid = style.panels(list(panels), size=(2.7, 2.3), sharey=True)
-    drawn = []
     for axes, by_value in zip(grid, panels.values(), strict=True):
         values = sorted(by_value)
         for look, length in enumerate(lengths):
             seeds = [Curve([value], [score]) for value in values for score in by_value[value].values(length)]
             medians = Curve(values, [by_value[value].median(length) for value in values])
-            drawn += plots.draw(axes, Series("", look, [medians], seeds))
+            plots.draw(axes, Series("", look, [medians], seeds))
         if values[0] > 0 and values[-1] > 6 * values[0]:
             axes.set_xscale("log")
         axes.minorticks_off()
         ticks = values[:: math.ceil(len(values) / _MOST_SWEEP_TICKS)]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     metric = METRICS[methods[0].metric]
-    style.score_axis(grid[0], drawn, metric.bounded)
+    style.score_axis(grid[0], metric.bounded)
     names = [f"{length:,} {methods[0].record.unit}" for length in lengths]
     style.legend_above(figure, names, [style.look(look) for look in range(len(lengths))])
     style.label(figure, key, metric.label)
@@ -135,7 +133,7 @@ def length_grids(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
 
 def seed_grids(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     """Draw a heat map for each method that was trained on a grid of seeds."""
-    shown = {}
+    shown: dict[str, SeedGrid] = {}
     for method in methods:
         most_varied = max(grids_of(method), key=lambda seeds: seeds.scores.var(), default=None)
         if most_varied and len(shown) < MOST_PANELS:
@@ -162,14 +160,12 @@ def training(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     if not shown:
         return
     figure, grid = style.panels([method.name for method in shown], sharey=True)
-    drawn = []
     for axes, method in zip(grid, shown, strict=True):
         colour = style.look(methods.index(method))["color"]
         for run in method.runs:
             losses = [max(entry.loss, 1e-9) for entry in run.log]  # a log scale has no 0
             axes.plot([entry.step for entry in run.log], losses, color=colour, alpha=0.6, linewidth=0.8)
-            drawn += losses
-    style.score_axis(grid[0], drawn, bounded=False)
+    style.score_axis(grid[0], bounded=False)
     style.label(figure, "step", "training loss (nats a token)")
     yield style.finish(figure, "training", "Training loss, with a line for each seed.")
     tracked = [method for method in shown if _tracked_lengths(method)]
@@ -186,14 +182,12 @@ def _tracking(methods: list[MethodResult]) -> RenderedFigure:
     lengths = sorted({length for method in methods for length in _tracked_lengths(method)})
     figure, grid = style.panels([method.name for method in methods], size=(2.5, 2.1), sharey=True)
     looks = style.thin_looks(len(lengths))
-    drawn: list[float] = []
     for axes, method in zip(grid, methods, strict=True):
         for run in method.runs:
             for length, look in zip(map(str, lengths), looks, strict=True):
                 by_step = {entry.step: entry.scores[length] for entry in run.log if length in entry.scores}
                 axes.plot(list(by_step), list(by_step.values()), alpha=0.75, **look)
-                drawn += by_step.values()
-    style.score_axis(grid[0], drawn, methods[0].bounded)
+    style.score_axis(grid[0], methods[0].bounded)
     style.legend_above(figure, [f"{length:,} {methods[0].record.unit}" for length in lengths], looks)
     style.label(figure, "step", METRICS[methods[0].metric].label)
     caption = "Scores during training, with a line for each seed and length. Nothing is selected on them."

@@ -101,7 +101,7 @@ def verdicts(methods: list[MethodResult]) -> Table:
 def generalizing_share(method: MethodResult, length: int) -> str:
     """Write how many seeds pass up to this length, with the interval of their share."""
     passing = method.generalizing(length)
-    _, low, high = stats.wilson(passing, len(method.counted))
+    _, low, high = stats.share_interval(passing, len(method.counted), "wilson")
     return f"{passing} of {len(method.counted)} ({low:.2f}–{high:.2f})"
 
 

@@ -33,30 +33,28 @@ class Series(NamedTuple):
     """The single runs behind a median."""
 
 
-def draw(axes: Axes, series: Series, markevery: float | None = None) -> list[float]:
-    """Draw one method's lines, and return the values drawn. `markevery` thins the markers of a dense curve."""
+def draw(axes: Axes, series: Series, markevery: float | None = None) -> None:
+    """Draw one method's lines. `markevery` thins the markers of a dense curve."""
     look = style.look(series.look)
     dot = "" if markevery else "."
     faint = {"color": look["color"], "alpha": 0.4, "linewidth": 0.7, "marker": dot, "markersize": 3}
     width = 1.8 if len(series.thick) == 1 else 1.0
     strong = look | {"linewidth": width, "markeredgecolor": "white", "markeredgewidth": 0.4, "zorder": 3}
-    drawn = []
     for curves, options in ((series.thin, faint), (series.thick, strong)):
         for curve in curves:
             values = np.array(curve.y, float)
             values[~np.isfinite(values)] = np.nan
             axes.plot(curve.x, values, markevery=markevery, **options)
-            drawn += values.tolist()
-    return drawn
 
 
 def by_length(methods: Sequence[Series], trained: set[int], x: str, y: str, bounded: bool) -> Figure:
     """Plot a score against the test length, with a mark at each `trained` length."""
     figure, axes = _with_legend(methods)
-    drawn = [value for series in methods for value in draw(axes, series)]
+    for series in methods:
+        draw(axes, series)
     curves = [curve for series in methods for curve in (*series.thick, *series.thin)]
     style.length_axis(axes, sorted({int(length) for curve in curves for length in curve.x}))
-    style.score_axis(axes, drawn, bounded)
+    style.score_axis(axes, bounded)
     style.mark_training(axes, trained)
     axes.set(xlabel=x, ylabel=y)
     return figure

@@ -166,9 +166,11 @@ def length_axis(axes: Axes, lengths: Sequence[int], most_ticks: int = 12) -> Non
     axes.set_xticks(ticks, [f"{length:,}" for length in ticks])
 
 
-def score_axis(axes: Axes, values: Sequence[float], bounded: bool) -> None:
-    """Show shares in percent, and other scores on a log scale if they are far apart."""
-    finite = [value for value in values if np.isfinite(value) and value > 0]
+def score_axis(axes: Axes, bounded: bool) -> None:
+    """Show shares in percent, and other scores on a log scale if those drawn in the figure are far apart."""
+    # Marks, such as that of the training length, span their panel and are not in the coordinates of data.
+    lines = [line for panel in axes.figure.axes for line in panel.lines if line.get_transform() is panel.transData]
+    finite = [value for line in lines for value in np.ravel(line.get_ydata()) if 0 < value < np.inf]
     if bounded:
         axes.set_ylim(-0.04, 1.04)
         axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -110,7 +110,7 @@ def _provenance(folders: Iterable[RunFolder]) -> list[str]:
         if folder.config_file.exists():
             config = folder.config()
             versions = ", ".join(f"{name} {version}" for name, version in config.versions.items()) or "versions unknown"
-            lines.add(f"{versions}; device {config.device or 'not used yet'}; CPU threads a run: {config.threads}")
+            lines.add(f"{versions}; device {config.device or 'not used yet'}; CPU threads per run: {config.threads}")
     return sorted(lines)
 
 

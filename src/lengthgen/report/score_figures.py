@@ -166,7 +166,7 @@ def training(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
             losses = [max(entry.loss, 1e-9) for entry in run.log]  # a log scale has no 0
             axes.plot([entry.step for entry in run.log], losses, color=colour, alpha=0.6, linewidth=0.8)
     style.score_axis(grid[0], bounded=False)
-    style.label(figure, "step", "training loss (nats a token)")
+    style.label(figure, "step", "training loss (nats per token)")
     yield style.finish(figure, "training", "Training loss, with a line for each seed.")
     tracked = [method for method in shown if _tracked_lengths(method)]
     if tracked:

@@ -68,7 +68,7 @@ def position_curve(bins: Sequence[PositionBin]) -> Curve:
 def by_position(methods: Sequence[Series], trained: set[int]) -> Figure:
     """Plot curves from `position_curve`."""
     figure, axes = _over_tokens(methods, trained, markevery=2)
-    axes.set(xlabel="tokens seen", ylabel="loss (nats a token)")
+    axes.set(xlabel="tokens seen", ylabel="loss (nats per token)")
     return figure
 
 

@@ -99,7 +99,7 @@ def _scatter(methods: list[MethodResult], points: list[_Point], meaning: str) ->
     names = list(points[0].diagnostics)
     shown = sorted({point.method for point in points})
     figure, grid = style.panels([""] * len(names), size=(2.5, 2.1 + 0.03 * len(shown)), sharey=True)
-    looks = {place: dict(style.look(place), linestyle="", alpha=0.8) for place in shown}
+    looks: dict[int, dict] = {place: style.look(place) | {"linestyle": "", "alpha": 0.8} for place in shown}
     for axes, name in zip(grid, names, strict=True):
         for point in points:
             axes.plot(point.diagnostics[name], point.outcome, **looks[point.method])

@@ -14,7 +14,7 @@ from torch import Tensor
 from lengthgen.errors import InputError
 
 CLUSTER = "a node"
-"""In place of a device, for runs that will go to other machines."""
+"""The name that stands for the device of runs that will go to other machines."""
 _LARGEST_NODE = 2 * 10**12
 _RUNTIME_BYTES = 1 << 29
 """What Python and torch take of a cap on a process's memory, at the least."""
@@ -26,13 +26,15 @@ class Hardware:
 
     device: str
     cores: int | None = None
-    """Cores for each run. By default this machine's, shared among the runs."""
+    """Cores per run. By default this machine's cores, shared among the runs."""
     processes: int = 1
     """How many processes train each run together."""
 
 
 def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def find_devices(wanted: str = "auto") -> list[str]:
@@ -56,13 +58,13 @@ def memory_of(device: str) -> int | None:
         return torch.cuda.get_device_properties(device).total_memory
     if sys.platform == "win32":
         return None
-    import resource
+    import resource  # Windows has none
 
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     limits += [max(cap - _RUNTIME_BYTES, 1) for cap in caps if cap > 0]
     with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's limit
     return min(limits)
 
 
@@ -85,7 +87,7 @@ def send(values: Tensor, device: torch.device) -> Tensor:
     if not values.is_cpu or device.type in ("cpu", "mps"):
         return values.to(device)
     if device.type == "cuda" and not torch.compiler.is_compiling():
-        values = values.contiguous().pin_memory()
+        values = values.contiguous().pin_memory()  # a copy from pageable memory may wait
     return values.to(device, non_blocking=True)
 
 
@@ -95,7 +97,8 @@ def name_of(device: torch.device) -> str:
 
 def require_memory(size: int, what: str, device: str, key: str = "") -> None:
     """Refuse `what` if its `size` in bytes is more than the device has. `key` names the setting at fault."""
-    if (memory := memory_of(device)) is not None and size > memory:
+    memory = memory_of(device)
+    if memory is not None and size > memory:
         raise InputError(f"{what} need at least {size / 1e9:,.1f} GB, and {device} has {memory / 1e9:,.1f} GB", key)
 
 

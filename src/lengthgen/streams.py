@@ -16,7 +16,7 @@ class Stream(IntEnum):
     EPOCH_ORDER = 4
     DIAGNOSED_EXAMPLES = 5
     NEEDLES = 5
-    """A probe draws no diagnosed examples, so it can share their number."""
+    """A probe draws no diagnosed examples, so its needles can share that number."""
     VALIDATION_EXAMPLES = 6
     VALIDATION_IDS = 7
 

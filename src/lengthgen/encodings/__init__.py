@@ -1,4 +1,4 @@
-"""How a model is told positions."""
+"""The encodings, which tell a model the positions of its tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -81,22 +81,21 @@ def encoding(
     Args:
         kind: A kind's name, `file.py:Class`, a subclass of `Encoding`, a table with `kind`, or a list of these.
         heads: Query heads.
-        head_dim: Channels a head.
+        head_dim: Channels per head.
         width: Channels of the hidden state. By default heads × head_dim.
-        levels: IDs a token.
+        levels: IDs per token.
         options: The kind's options, as in a study file.
     """
     sizes = _Sizes.read({"heads": heads, "head_dim": head_dim, "width": width, "levels": levels})
     shape = Shape(sizes.heads, sizes.head_dim, sizes.width or sizes.heads * sizes.head_dim, sizes.levels)
-    if not isinstance(kind, list | tuple):
-        choice = ENCODINGS.choose_with(kind, options)
-        check_list([choice], shape.levels)
-        return build_encoding(choice, shape)
-    if options:
+    is_list = isinstance(kind, list | tuple)
+    if is_list and options:
         raise InputError("in a list, each encoding's options go in its own table", next(iter(options)))
-    choices = [ENCODINGS.choose_with(entry, {}) for entry in kind]
+    entries: Any = kind if is_list else [kind]
+    choices = [ENCODINGS.choose_with(entry, options) for entry in entries]
     check_list(choices, shape.levels)
-    return EncodingChain([build_encoding(choice, shape) for choice in choices], shape)
+    encodings = [build_encoding(choice, shape) for choice in choices]
+    return EncodingChain(encodings, shape) if is_list else encodings[0]
 
 
 def build_encoding(choice: Choice[Encoding], shape: Shape) -> Encoding:
@@ -117,7 +116,7 @@ def check_list(choices: Sequence[Choice[Encoding]], levels: int) -> None:
         if issubclass(choice.cls, Weighting):
             raise InputError(f'"{choice.kind}" is a weighting, so name it as that')
         if levels > 1 and not choice.cls.multi_level:
-            raise InputError(f'"{choice.kind}" reads one ID a token, but these IDs have {levels} levels')
+            raise InputError(f'"{choice.kind}" reads one ID per token, but these IDs have {levels} levels')
         for earlier in choices[:place]:
             if earlier.kind == choice.kind:
                 raise InputError(f'"{choice.kind}" is listed twice')

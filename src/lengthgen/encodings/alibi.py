@@ -24,7 +24,7 @@ class ALiBi(Encoding):
         slopes: Literal["interleaved", "geometric"] = "interleaved"
         """Press et al.'s rule, or h = 8n/H as in Chi et al. They agree when the heads are a power of two."""
         shift: Exponent = 0.0
-        """Added to every exponent; larger is flatter."""
+        """Added to every exponent. A larger shift gives flatter slopes."""
         equal: Exponent | None = None
         """One exponent for all heads."""
 
@@ -41,5 +41,6 @@ class ALiBi(Encoding):
             return [self.config.equal] * heads
         if self.config.slopes == "geometric":
             return even_exponents(heads)
+        # The exponents for the power of two below, and then every other exponent for the power above.
         power = 1 << (heads.bit_length() - 1)
         return even_exponents(power) + even_exponents(2 * power)[::2][: heads - power]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def bounded(value: Tensor, floor: float, ceiling: float) -> Tensor:
-    """A clamp whose gradient can still lead a parameter back inside. A plain one would strand it."""
+    """Clamp a parameter, but keep the gradient that leads it back inside. A plain clamp would strand it outside."""
     return _Bounded.apply(value, floor, ceiling)
 
 

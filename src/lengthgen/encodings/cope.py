@@ -18,7 +18,7 @@ class CoPE(Encoding):
 
     class Config(Spec):
         positions: Annotated[int, Field(ge=2, le=4096)] = 64
-        """Learned vectors e, which the heads share. Later positions take the last."""
+        """The number of learned vectors e, which the heads share. Later positions take the last vector."""
 
     per_layer = True
     multi_level = True
@@ -31,10 +31,12 @@ class CoPE(Encoding):
         last = self.config.positions - 1
         counts = sums_to_the_query(lambda keys: scores[..., keys].sigmoid().where(visible[..., keys], 0), scores, last)
         counts = counts.clamp(max=last)
+        # A count is fractional, so its bias is interpolated between the whole positions on either side.
         below = counts.detach().nan_to_num().long()
         at_whole = q @ like(self.table, q).T
         rises = pad(at_whole.diff(dim=-1), (0, 1))
         bias = torch.addcmul(at_whole.gather(-1, below), rises.gather(-1, below), counts - below)
-        if far := scores.shape[3] - bias.shape[3]:
-            bias = torch.cat([at_whole[..., -1:].expand(-1, -1, -1, far), bias], -1)
+        uncounted = scores.shape[3] - bias.shape[3]
+        if uncounted:  # these keys lie past the last position for every query
+            bias = torch.cat([at_whole[..., -1:].expand(-1, -1, -1, uncounted), bias], -1)
         return scores + bias

@@ -26,16 +26,18 @@ class DAPE(Encoding):
     def __init__(self, config: Config, shape: Shape) -> None:
         super().__init__(config, shape)
         self.kerple = KerpleLog(KerpleLog.Config(), shape)
-        self.first, self.second = nn.Linear(2 * shape.heads, config.hidden), nn.Linear(config.hidden, shape.heads)
+        self.first = nn.Linear(2 * shape.heads, config.hidden)
+        self.second = nn.Linear(config.hidden, shape.heads)
         self.values_per_pair = config.hidden // 2  # larger tiles are faster
 
     def rescore(self, scores: Tensor, tile: Tile) -> Tensor:
         distance = tile.distance.abs()
         bias = like(self.kerple.bias(distance.flatten()), scores).unflatten(1, (len(distance), -1)).transpose(0, 1)
-        first = like(torch.cat([self.first.weight, self.first.bias[:, None]], 1), scores)
-        second, second_bias = like(self.second.weight, scores), like(self.second.bias, scores)
+        first = like(torch.cat([self.first.weight, self.first.bias[:, None]], 1), scores).expand(len(scores), -1, -1)
+        second = like(self.second.weight, scores).expand(len(scores), -1, -1)
         # The heads are channels, and every pair is a column. With a channel of ones, the units are written only once.
-        flat, batch = scores.flatten(2), len(scores)
+        flat = scores.flatten(2)
         inputs = torch.cat([flat, bias.expand_as(flat), torch.ones_like(flat[:, :1])], 1)
-        units = leaky_relu_(first.expand(batch, -1, -1).bmm(inputs))
-        return torch.baddbmm(flat + (bias + second_bias[:, None]), second.expand(batch, -1, -1), units).view_as(scores)
+        units = leaky_relu_(first.bmm(inputs))
+        biased = flat + (bias + like(self.second.bias, scores)[:, None])
+        return torch.baddbmm(biased, second, units).view_as(scores)

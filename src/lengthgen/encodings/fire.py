@@ -16,13 +16,13 @@ class FIRE(Encoding):
         hidden: Count = 32
         """Units in the network's hidden layer."""
         c: Positive = 0.1
-        """The start of the learned c."""
+        """The initial value of the learned c."""
         threshold: Positive = 512.0
-        """The start of the learned threshold. Keep it below the training length."""
+        """The initial value of the learned threshold. Keep it below the training length."""
         gain: Positive = 1.0
-        """Multiplies the network's output, so that a short run can make it steep. The paper has none."""
+        """Multiplies the network's output, so that a short run can make it steep. The paper has no gain."""
         init_gain: Positive = 1.0
-        """Multiplies the last layer's first weights. A small one keeps a large gain from starting as a random bias."""
+        """Multiplies the last layer's initial weights. A small value keeps a large gain from adding a random bias."""
 
     per_layer = True
 
@@ -41,27 +41,33 @@ class FIRE(Encoding):
         position = tile.queries.id.to(c.dtype).maximum(threshold)[..., None]
         # A division of the whole tile would cost three more passes over it in the backward pass.
         share = (c * tile.distance.abs().to(c.dtype)).log1p() * ((c * position).log1p() + 1e-6).reciprocal()
-        knots, *lines = self._pieces()
+        knots, slopes, intercepts = self._pieces()
         piece = torch.bucketize(share.detach(), knots)[:, None].expand(-1, self.shape.heads, -1, -1)
         # A copy of the lines for each query keeps the sums in their gradients short.
-        slope, start = (line[None, :, None].expand(*piece.shape[:3], -1).gather(3, piece) for line in lines)
-        return start.addcmul_(slope, share[:, None])
+        slope = slopes[None, :, None].expand(*piece.shape[:3], -1).gather(3, piece)
+        intercept = intercepts[None, :, None].expand(*piece.shape[:3], -1).gather(3, piece)
+        return intercept.addcmul_(slope, share[:, None])
 
     def _pieces(self) -> tuple[Tensor, Tensor, Tensor]:
         """Write the network as the straight pieces that it is: their knots, and (heads, pieces) slopes and intercepts.
 
-        It has one input and ReLU units, so each unit is on to one side of its knot.
+        The network has one input and ReLU units, so each unit is on to one side of its knot.
         """
-        weight, bias = widen(self.first.weight)[:, 0], widen(self.first.bias)
+        weight = widen(self.first.weight)[:, 0]
+        bias = widen(self.first.bias)
         flat = weight == 0
         knots, order = (-bias / weight).where(~flat, torch.inf).detach().sort()
         # Piece p lies above the first p knots. A flat unit's knot is at infinity, so no input lies above that.
         on_below = (weight < 0) | (flat & (bias > 0))
-        outgoing, lines = self.config.gain * widen(self.second.weight), []
-        for values in (weight, bias):
-            above, below = ((outgoing * values * on).index_select(1, order) for on in (~on_below, on_below))
-            lines.append(pad(above.cumsum(1), (1, 0)) + pad(below.flip(1).cumsum(1).flip(1), (0, 1)))
-        return knots, lines[0], lines[1] + self.config.gain * widen(self.second.bias)[:, None]
+        outgoing = self.config.gain * widen(self.second.weight)
+
+        def sum_over_active_units(values: Tensor) -> Tensor:
+            above = (outgoing * values * ~on_below).index_select(1, order)
+            below = (outgoing * values * on_below).index_select(1, order)
+            return pad(above.cumsum(1), (1, 0)) + pad(below.flip(1).cumsum(1).flip(1), (0, 1))
+
+        slopes = sum_over_active_units(weight)
+        return knots, slopes, sum_over_active_units(bias) + self.config.gain * widen(self.second.bias)[:, None]
 
     def warnings(self, extent: StudySizes) -> list[str]:
         if self.config.threshold <= extent.train_id:

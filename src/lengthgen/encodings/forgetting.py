@@ -39,8 +39,10 @@ class Forgetting(Encoding):
 
     def pointwise_bias(self, tile: Tile) -> PairFunction:
         # FlexAttention has a gradient only for tensors that it reads once.
-        (at_q, rest_q), (at_k, rest_k) = (
-            (notes[..., 0].clone(), notes[..., 1].detach().clone())
-            for notes in (tile.queries.notes[self], tile.keys.notes[self])
-        )
+        at_q, rest_q = _copy_parts(tile.queries.notes[self])
+        at_k, rest_k = _copy_parts(tile.keys.notes[self])
         return lambda b, h, i, j: (at_q[b, i, h] - at_k[b, j, h]) + (rest_q[b, i, h] - rest_k[b, j, h])
+
+
+def _copy_parts(notes: Tensor) -> tuple[Tensor, Tensor]:
+    return notes[..., 0].clone(), notes[..., 1].detach().clone()

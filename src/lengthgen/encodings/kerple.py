@@ -16,7 +16,8 @@ _FLOOR = 0.01
 
 class _Kerple(Encoding):
     starts_below: ClassVar[tuple[float, float]]
-    ceiling: ClassVar[float] = math.inf
+    """r1 and r2 start at random values from 0 up to these."""
+    r2_ceiling: ClassVar[float] = math.inf
     two_sided = True
 
     def __init__(self, config: Spec, shape: Shape) -> None:
@@ -25,8 +26,9 @@ class _Kerple(Encoding):
         self.r2 = nn.Parameter(torch.rand(shape.heads) * self.starts_below[1])
 
     def _rates(self) -> tuple[Tensor, Tensor]:
-        r1, r2 = widen(self.r1)[:, None], widen(self.r2)[:, None]
-        return bounded(r1, _FLOOR, math.inf), bounded(r2, _FLOOR, self.ceiling)
+        r1 = bounded(widen(self.r1)[:, None], _FLOOR, math.inf)
+        r2 = bounded(widen(self.r2)[:, None], _FLOOR, self.r2_ceiling)
+        return r1, r2
 
 
 class KerpleLog(_Kerple):
@@ -43,7 +45,7 @@ class KerplePower(_Kerple):
     """Subtracts r1 × distance^r2, with r1 and r2 learned for each head and shared by all layers."""
 
     starts_below = (1.0, 2.0)
-    ceiling = 2.0
+    r2_ceiling = 2.0
 
     def bias(self, distance: Tensor) -> Tensor:
         r1, r2 = self._rates()

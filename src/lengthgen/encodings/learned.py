@@ -17,11 +17,11 @@ class Learned(Encoding):
 
     class Config(Spec):
         size: Count | None = None
-        """Rows, for IDs 0 to size - 1. By default enough for the longest test; outside a study, 2048."""
+        """Rows of the table, for IDs 0 to size - 1. By default enough for the longest test; outside a study, 2048."""
         std: Positive | None = None
-        """Standard deviation at the start. By default that of the token table; outside a study, 0.02."""
+        """The initial standard deviation. By default that of the token table; outside a study, 0.02."""
         shared: bool = False
-        """One table for all ID levels, instead of one each."""
+        """Use one table for all ID levels, instead of one table per level."""
         frozen: bool = False
         """Keep the table as it starts."""
 
@@ -35,21 +35,18 @@ class Learned(Encoding):
     def __init__(self, config: Config, shape: Shape) -> None:
         super().__init__(config.defaults(size=2048, std=0.02), shape)
         tables = 1 if config.shared else shape.levels
-        self.table = nn.Parameter(
-            torch.randn(tables, self.config.size, shape.width) * self.config.std, not config.frozen
-        )
+        initial = torch.randn(tables, self.config.size, shape.width) * self.config.std
+        self.table = nn.Parameter(initial, requires_grad=not config.frozen)
 
     def embed(self, x: Tensor, ids: Tensor) -> Tensor:
         ids = ids if ids.ndim == 3 else ids[..., None]
         if ids.shape[-1] != self.shape.levels:
             raise InputError(f"the table was built for {self.shape.levels} ID levels, not {ids.shape[-1]}")
-        rows = ids.clamp(0, self.config.size - 1)
+        last = self.config.size - 1
+        rows = ids.clamp(0, last)
         if not holds((rows == ids).all(), "an ID is out of the learned table's range"):
-            low, high = (int(end) for end in ids.aminmax())
-            raise OutOfRangeError(
-                f"ID {low if low < 0 else high} is out of range: "
-                f"the learned table holds IDs 0 to {self.config.size - 1}"
-            )
+            wrong = int(ids.min() if ids.min() < 0 else ids.max())
+            raise OutOfRangeError(f"ID {wrong} is out of range: the learned table holds IDs 0 to {last}")
         for level in range(self.shape.levels):
             x = x + embedding(rows[..., level], self.table[level % len(self.table)])
         return x

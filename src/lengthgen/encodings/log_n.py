@@ -16,7 +16,7 @@ class LogN(Encoding):
 
     class Config(Spec):
         train_length: Annotated[Count, Field(ge=2)] | None = None
-        """Tokens the model was trained on. A study fills it in; outside one, 512."""
+        """Tokens the model was trained on. A study fills it in; outside a study, 512."""
 
         def fill(self, extent: StudySizes) -> Self:
             return self.defaults(train_length=max(extent.train_tokens, 2))

@@ -26,9 +26,9 @@ class OffsetTable(Encoding):
         gain: Positive = 10.0
         """Multiplies the table, so that it learns that much faster."""
         offsets: Offsets | None = None
-        """Give a scalar to each of these, as a stencil lists them, and one to all others. By default the stencil's."""
+        """Offsets that each get a scalar of their own, while all others share one. By default the stencil's offsets."""
         focus: Annotated[float, Field(ge=0)] = 0.0
-        """The first bias of head h for the hth listed offset, so that training neglects none. The sinks get half."""
+        """The initial bias of head h for the hth listed offset, so that training neglects none. Sinks get half."""
 
     per_layer = True
     length_free = True
@@ -37,17 +37,20 @@ class OffsetTable(Encoding):
 
     def __init__(self, config: Config, shape: Shape) -> None:
         super().__init__(config, shape)
-        if config.offsets is not None:
+        if config.offsets is None:
+            offsets = (2 * config.limit + 1) ** shape.levels
+        else:
             require_levels(config.offsets, shape.levels)
-        offsets = (2 * config.limit + 1) ** shape.levels if config.offsets is None else len(config.offsets) + 1
+            offsets = len(config.offsets) + 1
         if offsets > _MOST_ENTRIES:
             raise InputError(f"gives {offsets:,} offsets; the most is {_MOST_ENTRIES:,}", "limit")
-        table = torch.zeros(shape.heads, offsets + 1)  # the last is the sinks'
+        table = torch.zeros(shape.heads, offsets + 1)  # the last column is for the sinks
         if config.focus:
             if not config.offsets:
                 raise InputError("needs a list of offsets, or a stencil", "focus")
             heads = torch.arange(shape.heads)
-            table[heads, heads % len(config.offsets)], table[:, -1] = config.focus, config.focus / 2
+            table[heads, heads % len(config.offsets)] = config.focus
+            table[:, -1] = config.focus / 2
         self.table = nn.Parameter(table / config.gain)
         self.values_per_pair = 4 * shape.levels
 
@@ -57,12 +60,14 @@ class OffsetTable(Encoding):
         return table.index_select(1, entry.flatten()).unflatten(1, entry.shape).transpose(0, 1)
 
     def pointwise_bias(self, tile: Tile) -> PairFunction:
-        table, is_sink = self._scaled_table(tile), tile.is_sink[:, 0]
-        levels = [[level.contiguous() for level in tokens.ids.unbind(-1)] for tokens in (tile.queries, tile.keys)]
+        table = self._scaled_table(tile)
+        is_sink = tile.is_sink[:, 0]
+        query_ids = [level.contiguous() for level in tile.queries.ids.unbind(-1)]
+        key_ids = [level.contiguous() for level in tile.keys.ids.unbind(-1)]
         sinks_entry = table.shape[1] - 1
 
         def bias(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            entry = self._entry([at_q[b, i] - at_k[b, j] for at_q, at_k in zip(*levels, strict=True)])
+            entry = self._entry([at_q[b, i] - at_k[b, j] for at_q, at_k in zip(query_ids, key_ids, strict=True)])
             return table[h, torch.where(is_sink[b, j], sinks_entry, entry)]
 
         return bias
@@ -78,6 +83,7 @@ class OffsetTable(Encoding):
         return entry
 
     def _scaled_table(self, tile: Tile) -> Tensor:
-        if (levels := tile.keys.ids.shape[-1]) != self.shape.levels:
+        levels = tile.keys.ids.shape[-1]
+        if levels != self.shape.levels:
             raise InputError(f"the offset table was built with levels={self.shape.levels}, not {levels}")
         return widen(self.table) * self.config.gain

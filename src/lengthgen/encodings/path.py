@@ -32,55 +32,65 @@ class PaTH(Encoding):
     def __init__(self, config: Config, shape: Shape) -> None:
         super().__init__(config, shape)
         channels = shape.heads * shape.head_dim
-        self.down, self.up = nn.Linear(shape.width, config.rank, False), nn.Linear(config.rank, channels, False)
+        self.down = nn.Linear(shape.width, config.rank, bias=False)
+        self.up = nn.Linear(config.rank, channels, bias=False)
         self.taps = nn.Parameter(torch.empty(channels, _TAPS).uniform_(-(_TAPS**-0.5), _TAPS**-0.5))
         self.strength = nn.Linear(shape.width, shape.heads)
 
     def note(self, hidden: Tensor, real: Tensor | None, last: Tensor | None) -> Tensor:
         """Each token's w and b for all heads, and then the newest inputs of the convolution."""
-        down, up, taps = widen(self.down.weight), widen(self.up.weight), widen(self.taps)
-        hidden, kept = hidden.to(down.dtype), (_TAPS - 1) * self.config.rank
+        down = widen(self.down.weight)
+        hidden = hidden.to(down.dtype)
+        kept = (_TAPS - 1) * self.config.rank
         before = hidden.new_zeros(len(hidden), 1, kept) if last is None else last[..., -kept:]
         recent = _last_real(linear(hidden, down), before.reshape(len(hidden), _TAPS - 1, -1), real)
-        w = silu(linear(recent, (taps[:, :, None] * up[:, None]).flatten(1)))
-        w = normalize(w.unflatten(-1, (self.shape.heads, -1)), dim=-1).flatten(2)
+        # The projection up and the convolution are one matrix, so only the low-rank inputs need to be kept.
+        up_and_taps = (widen(self.taps)[:, :, None] * widen(self.up.weight)[:, None]).flatten(1)
+        w = normalize(silu(linear(recent, up_and_taps)).unflatten(-1, (self.shape.heads, -1)), dim=-1).flatten(2)
         b = 2 * linear(hidden, widen(self.strength.weight), widen(self.strength.bias)).sigmoid()
-        return torch.cat([w, b if real is None else b * real[..., None], recent[..., -kept:]], -1)
+        if real is not None:
+            b = b * real[..., None]
+        return torch.cat([w, b, recent[..., -kept:]], -1)
 
     def _products(self, q: Tensor, k: Tensor, tile: Tile) -> Tensor:
-        """The queries are the last of the keys, and no token between two keys is left out."""
-        heads, queries, (keys, dim) = self.shape.heads, q.shape[2], k.shape[2:]
+        """Compute the scores. The queries must be the last of the keys, and no token between two keys is left out."""
+        heads = self.shape.heads
+        queries = q.shape[2]
+        keys, dim = k.shape[2:]
         w, b, _ = like(tile.keys.notes[self], q).tensor_split([heads * dim, heads * (dim + 1)], -1)
-        size = min(32 if dim <= 32 else 64, keys)
+        w = w.unflatten(-1, (heads, dim)).transpose(1, 2)
+        b = b.mT[..., None]
+
         # Chunks are cut so that one starts with the first query. The tokens that fill them up reflect nothing.
-        left, right = (queries - keys) % size, -queries % size
-        w, b = w.unflatten(-1, (heads, dim)).transpose(1, 2), b.mT[..., None]
+        size = min(32 if dim <= 32 else 64, keys)
+        left = (queries - keys) % size
+        right = -queries % size
         k, w, b = (pad(x, (0, 0, left, right)).unflatten(2, (-1, size)) for x in (k, w, b))
         q = pad(q, (0, 0, 0, right)).unflatten(2, (-1, size))
-        within, own, carried, passing = (field.unbind(2) for field in _reflect(q, k, w, b))
-        far = len(carried) - len(own)
+        within, chunk_queries, chunk_keys, passing = (field.unbind(2) for field in _reflect(q, k, w, b))
+        earlier = len(chunk_keys) - len(chunk_queries)  # the chunks before the first query
 
-        # From the last chunk back, the queries pass through each of their own chunks.
-        columns, q = [], q.new_empty((*q.shape[:2], 0, dim))
-        for n in reversed(range(len(own))):
-            scores = torch.cat([within[n], q @ carried[far + n].mT], 2)
+        # From the last chunk back, the queries pass through each chunk that holds queries.
+        columns = []
+        q = q.new_empty((*q.shape[:2], 0, dim))
+        for n in reversed(range(len(chunk_queries))):
+            scores = torch.cat([within[n], q @ chunk_keys[earlier + n].mT], 2)
             columns.append(pad(scores, (0, 0, n * size, 0))[:, :, :queries])
-            q = torch.cat([own[n], q @ passing[far + n]], 2)
-        if far:
-            columns.append(q[:, :, :queries] @ _carry(carried[:far], passing[:far])[:, :, left:].mT)
+            q = torch.cat([chunk_queries[n], q @ passing[earlier + n]], 2)
+        if earlier:
+            columns.append(q[:, :, :queries] @ _carry(chunk_keys[:earlier], passing[:earlier])[:, :, left:].mT)
         columns[0] = columns[0][..., : size - right]
         return torch.cat(columns[::-1], -1)
 
 
 def _last_real(values: Tensor, before: Tensor, real: Tensor | None) -> Tensor:
     """For each token, the values of the last few real tokens up to it, side by side. `before` precedes them all."""
-    count, back = values.shape[1], before.shape[1]
     if real is None:
         listed = torch.cat([before, values], 1)
-        return torch.cat([listed[:, n : n + count] for n in range(back + 1)], -1)
-    first = (~real).argsort(dim=1, stable=True)
-    listed = pad(torch.cat([before, values.take_along_dim(first[..., None], 1)], 1), (0, 0, 1, 0))
-    return torch.cat([listed.take_along_dim(real.cumsum(1)[..., None] + n, 1) for n in range(back + 1)], -1)
+        return torch.cat([listed[:, tap : tap + values.shape[1]] for tap in range(_TAPS)], -1)
+    real_first = (~real).argsort(dim=1, stable=True)
+    listed = pad(torch.cat([before, values.take_along_dim(real_first[..., None], 1)], 1), (0, 0, 1, 0))
+    return torch.cat([listed.take_along_dim(real.cumsum(1)[..., None] + tap, 1) for tap in range(_TAPS)], -1)
 
 
 class _Chunks(NamedTuple):
@@ -89,20 +99,22 @@ class _Chunks(NamedTuple):
     within: Tensor
     """The scores of each chunk of queries on its own keys."""
     queries: Tensor
-    """Carried back to their chunk's start."""
+    """The queries, carried back to their chunk's start."""
     keys: Tensor
-    """Carried on to their chunk's end."""
+    """The keys, carried on to their chunk's end."""
     passing: Tensor
     """(dim, dim): what carries a query back through the whole chunk."""
 
 
 def _reflect(q: Tensor, k: Tensor, w: Tensor, b: Tensor) -> _Chunks:
     """Apply each chunk's own reflections. The queries belong to the last chunks."""
-    own, scaled = slice(-q.shape[2], None), b * w
+    own = slice(-q.shape[2], None)
+    scaled = b * w
     eye = torch.eye(k.shape[-2], dtype=k.dtype, device=k.device)
     # The solve reads only what lies below the diagonal. T is this inverse with each row times its b.
     inverse = torch.linalg.solve_triangular(w @ scaled.mT, eye, upper=False, unitriangular=True)
-    undone, solved = inverse @ w, inverse @ (w @ k.mT).tril(-1)
+    undone = inverse @ w
+    solved = inverse @ (w @ k.mT).tril(-1)
     on_queries = (q @ scaled[:, :, own].mT).tril()
     return _Chunks(
         within=q @ k[:, :, own].mT - on_queries @ solved[:, :, own],
@@ -114,8 +126,9 @@ def _reflect(q: Tensor, k: Tensor, w: Tensor, b: Tensor) -> _Chunks:
 
 def _carry(keys: tuple[Tensor, ...], passing: tuple[Tensor, ...]) -> Tensor:
     """Carry the keys of all chunks on to the end of the last one, and join them."""
-    carried, through = [keys[-1]], passing[-1]
-    for own, more in zip(keys[-2::-1], passing[-2::-1], strict=True):
-        carried.append(own @ through.mT)
-        through = through @ more
+    carried = [keys[-1]]
+    through = passing[-1]
+    for chunk_keys, chunk_passing in zip(keys[-2::-1], passing[-2::-1], strict=True):
+        carried.append(chunk_keys @ through.mT)
+        through = through @ chunk_passing
     return torch.cat(carried[::-1], 2)

@@ -32,9 +32,10 @@ class PoPE(Encoding):
 
     def transform(self, q: Tensor, k: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
         origin = tile.queries.id[:, :1]
-        at_q, at_k = (exact(tokens.id - origin)[:, None, :, None] for tokens in (tile.queries, tile.keys))
+        at_q = exact(tile.queries.id - origin)[:, None, :, None]
+        at_k = exact(tile.keys.id - origin)[:, None, :, None]
         rates = frequencies(2 * self.shape.head_dim, self.config.base, at_q.device)
-        # The paper adds the phase to the keys. A tile has fewer queries, so it is taken off those.
+        # The paper adds the phase to the keys. A tile has fewer queries, so it is taken off the queries.
         phase = exact(bounded(widen(self.phase), -2 * math.pi, 0))[:, None]
         return _polar(q, at_q * rates - phase), _polar(k, at_k * rates)
 

@@ -48,6 +48,7 @@ class RoPE(Rotation):
         if self.scaling:
             rates, gain = self.scaling.apply(rates, tile.length)
         if self.config.keep < 1:
-            turning = int(self.config.keep * (pairs := self.channels // 2) + 1e-9)
+            pairs = self.channels // 2
+            turning = int(self.config.keep * pairs + 1e-9)  # in floats, 0.29 × 100 is just under 29
             rates = pad(rates[..., :turning], (0, pairs - turning))
         return self.turn(q, at_q * rates, gain), self.turn(k, at_k * rates, gain)

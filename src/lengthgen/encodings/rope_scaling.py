@@ -24,7 +24,7 @@ class RopeScaling:
         train_length: Annotated[Count, Field(ge=2)] | None = None
         """Tokens the model was trained on. A study fills it in."""
         length: Count | None = None
-        """The length to scale for, where that matters. By default each input's own."""
+        """The length to scale for, where that matters. By default each input's own length."""
 
         def fill(self, extent: StudySizes) -> Self:
             return self.defaults(train_length=max(extent.train_tokens, 2))
@@ -32,7 +32,9 @@ class RopeScaling:
     reads_train_length = True
 
     def __init__(self, config: Any, channels: int, base: float) -> None:
-        self.config, self.channels, self.base = config, channels, base
+        self.config = config
+        self.channels = channels
+        self.base = base
         if config.train_length is None and (self.reads_train_length or config.factor is None):
             raise InputError("this key is required: the tokens the model was trained on", "train_length")
 
@@ -108,6 +110,7 @@ class YarnScaling(RopeScaling):
         return rates * (1 - share + share / factor), 1 + 0.1 * factor.log()
 
     def _pair_turning(self, turns: float) -> float:
+        """The fractional number of the pair that makes this many turns in the training length."""
         return self.channels / 2 * math.log(self.config.train_length / (math.tau * turns), self.base)
 
 
@@ -138,12 +141,13 @@ class LongRopeScaling(RopeScaling):
         long: list[Positive]
         """A divisor for each pair, past the training length."""
         short: list[Positive] | None = None
-        """The same within it. By default all 1."""
+        """A divisor for each pair, within the training length. By default all 1."""
 
     def __init__(self, config: Config, channels: int, base: float) -> None:
         super().__init__(config.defaults(short=[1.0] * (channels // 2)), channels, base)
         for name in ("long", "short"):
-            if (count := len(getattr(self.config, name))) != channels // 2:
+            count = len(getattr(self.config, name))
+            if count != channels // 2:
                 raise InputError(f"needs one number for each of {channels // 2} pairs, not {count}", name)
 
     def apply(self, rates: Tensor, length: Tensor | None) -> tuple[Tensor, Tensor | float]:

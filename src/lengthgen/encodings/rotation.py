@@ -27,7 +27,7 @@ class Rotation(Encoding):
 
     def __init__(self, config: Config, shape: Shape) -> None:
         super().__init__(config, shape)
-        self.channels = int(shape.head_dim * config.fraction + 1e-9)
+        self.channels = int(shape.head_dim * config.fraction + 1e-9)  # in floats, 100 × 0.58 is just under 58
         if self.channels < 2 or self.channels % 2:
             raise InputError(
                 f"a rotation turns pairs of channels, but a head size of {shape.head_dim} "
@@ -41,7 +41,8 @@ class Rotation(Encoding):
 
     def turn(self, x: Tensor, angles: Tensor, gain: Tensor | float) -> Tensor:
         """Turn (batch, heads, n, dim) by (b, n, pairs), and multiply the turned channels by `gain`."""
-        cos, sin = (like(wave * gain, x)[:, None] for wave in (angles.cos(), angles.sin()))
+        cos = like(angles.cos() * gain, x)[:, None]
+        sin = like(angles.sin() * gain, x)[:, None]
         pairs = widen(x[..., : self.channels])
         if self.config.pairing == "halves":
             a, b = pairs.chunk(2, -1)
@@ -54,4 +55,6 @@ class Rotation(Encoding):
             points = torch.view_as_complex(pairs.unflatten(-1, (-1, 2)).clone(memory_format=torch.contiguous_format))
             turned = torch.view_as_real(points * torch.complex(cos, sin)).flatten(-2)
         turned = turned.to(x.dtype)
-        return turned if self.channels == x.shape[-1] else torch.cat([turned, x[..., self.channels :]], -1)
+        if self.channels == x.shape[-1]:
+            return turned
+        return torch.cat([turned, x[..., self.channels :]], -1)

@@ -20,7 +20,7 @@ class Sandwich(Encoding):
         dim: Annotated[int, Field(ge=2, le=4096, multiple_of=2)] = 128
         """Channels of the embeddings, whatever the head size."""
         base: Positive = 10000.0
-        """Their longest wavelength, over 2π."""
+        """The longest wavelength of the embeddings, divided by 2π."""
 
     two_sided = True
 

@@ -12,7 +12,7 @@ from lengthgen.config.spec import Positive, Spec
 def frequencies(channels: int, base: float | Tensor, device: torch.device) -> Tensor:
     """The frequency base^(-2k/channels) of each pair k, in float64.
 
-    Computed for each call and never held in a buffer, where `model.to(bfloat16)` would round it.
+    They are computed for each call and never held in a buffer, where `model.to(bfloat16)` would round them.
     """
     return base ** (-torch.arange(0, channels, 2, dtype=torch.float64, device=device) / channels)
 
@@ -22,15 +22,16 @@ class Sinusoidal(Encoding):
 
     class Config(Spec):
         base: Positive = 10000.0
-        """The longest wavelength, over 2π."""
+        """The longest wavelength, divided by 2π."""
         scale: Positive = 1.0
         """Multiplies the waves."""
         scale_tokens: bool = False
-        """Multiply the token embeddings by sqrt(width) first, as the paper does. The waves drown small ones."""
+        """Multiply the token embeddings by sqrt(width) first, as the paper does. The waves drown small embeddings."""
 
     def embed(self, x: Tensor, ids: Tensor) -> Tensor:
         position = exact(one_level(ids) if ids.ndim == 3 else ids)
         angles = position[..., None] * frequencies(self.shape.width, self.config.base, position.device)
         waves = torch.stack([angles.sin(), angles.cos()], -1).flatten(-2)[..., : self.shape.width]
-        x = x * self.shape.width**0.5 if self.config.scale_tokens else x
+        if self.config.scale_tokens:
+            x = x * self.shape.width**0.5
         return x + (waves * self.config.scale).to(x.dtype).to(x.device)

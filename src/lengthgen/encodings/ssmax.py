@@ -13,7 +13,7 @@ class SSMax(Encoding):
 
     class Config(Spec):
         start: Positive = 1.0
-        """The first value of s."""
+        """The initial value of s."""
 
     per_layer = True
     multi_level = True

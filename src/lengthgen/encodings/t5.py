@@ -18,9 +18,8 @@ def _bucket_starts(buckets: int, limit: int) -> list[int]:
     single = buckets // 2
     wide = buckets - single
     # Bucket single + b starts at single × (limit/single)^(b/wide). In integers, no edge rounds the wrong way.
-    return list(range(1, single)) + [
-        bisect_left(range(limit), single ** (wide - b) * limit**b, key=lambda t: t**wide) for b in range(wide)
-    ]
+    starts = [bisect_left(range(limit), single ** (wide - b) * limit**b, key=lambda t: t**wide) for b in range(wide)]
+    return [*range(1, single), *starts]
 
 
 class T5(Encoding):
@@ -28,11 +27,11 @@ class T5(Encoding):
 
     class Config(Spec):
         buckets: Annotated[int, Field(ge=2, le=512, multiple_of=2)] = 32
-        """Half hold one distance each, and half grow logarithmically."""
+        """The number of buckets. Half of them hold one distance each, and half grow logarithmically."""
         limit: Count = 128
-        """The distance from which all share the last bucket. Keep it within the training length."""
+        """The distance from which all keys share the last bucket. Keep it within the training length."""
         gain: Positive | Literal["head"] = 1.0
-        """Multiplies the table, which without one learns too slowly. "head" is sqrt(head_dim), the usual choice."""
+        """Multiplies the table, which otherwise learns too slowly. "head" is sqrt(head_dim), the usual choice."""
 
     two_sided = True
 
@@ -51,7 +50,8 @@ class T5(Encoding):
 
     def two_sided_bias(self, distance: Tensor) -> Tensor:
         """Half the buckets serve earlier keys and the query itself, and the other half serve later keys."""
-        if (half := self.config.buckets // 2) < 2:
+        half = self.config.buckets // 2
+        if half < 2:
             raise InputError('"t5" needs at least 4 buckets with causal=False, two for each side')
         starts = constant(_bucket_starts(half, self.config.limit), distance)
         buckets = torch.bucketize(distance.abs(), starts, right=True) + half * (distance < 0)

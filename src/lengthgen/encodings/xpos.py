@@ -19,9 +19,9 @@ class XPos(Rotation):
 
     class Config(Rotation.Config):
         scale_base: Positive = 512.0
-        """The distance over which a pair fades once. The paper's is half its training length."""
+        """The distance over which a pair fades once. The paper uses half its training length."""
         gamma: Positive = 0.4
-        """Larger fades less."""
+        """With a larger gamma, the pairs fade less."""
 
     needs_rising_ids = True
 

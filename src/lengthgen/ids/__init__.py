@@ -1,4 +1,4 @@
-"""Which position number each token gets."""
+"""The ID schemes, which give each token its position numbers."""
 
 from lengthgen.config.registry import Registry
 from lengthgen.ids.abacus import AbacusIds

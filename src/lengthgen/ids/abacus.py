@@ -19,7 +19,7 @@ class AbacusIds(IdScheme):
 
     class Config(Spec):
         max_offset: Natural | None = None
-        """Training adds one draw from 0 to this a batch. By default enough for the longest test."""
+        """Training adds a random offset from 0 to this, one per batch. By default enough for the longest test."""
 
     def settle(self, train: InputBounds, test: InputBounds) -> Spec:
         if not train.digit_run:
@@ -40,7 +40,7 @@ class AbacusIds(IdScheme):
     def warnings(self, layout: TokenLayout) -> list[str]:
         if layout.places is None or layout.digits is None:
             return []
-        pairs = np.stack([count_runs(layout.digits)[0], layout.places[0, :, 0]], 1)[layout.digits[0]]
-        if len(np.unique(pairs, axis=0)) == len(np.unique(pairs[:, 0])):
+        id_and_place = np.stack([count_runs(layout.digits)[0], layout.places[0, :, 0]], 1)[layout.digits[0]]
+        if len(np.unique(id_and_place, axis=0)) == len(np.unique(id_and_place[:, 0])):
             return []
         return ["here Abacus gives one ID to digits of different places; write every number lowest digit first"]

@@ -15,9 +15,9 @@ class CoupledIds(IdScheme):
         max_id: Count | list[Count] | None = None
         """The highest ID in training, or one for each level. By default that of the longest test."""
         test_start: Count = 1
-        """The lowest ID in tests. The paper's is 1."""
+        """The lowest ID in tests. The paper uses 1."""
         stretch: Count = 1
-        """Each training batch's IDs are multiplied by one draw from 1 to this, as for coupled RoPE."""
+        """Each training batch's IDs are multiplied by a random factor from 1 to this, as for coupled RoPE."""
 
     def settle(self, train: InputBounds, test: InputBounds) -> Spec:
         if not train.places:
@@ -42,10 +42,11 @@ class CoupledIds(IdScheme):
     def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         places = layout.places
         assert places is not None
+        moves = places > 0  # BOS, EOS and padding keep ID 0
         if not training:
-            return places + (self.config.test_start - 1) * (places > 0)
+            return places + (self.config.test_start - 1) * moves
         room = np.maximum(np.asarray(self.config.max_id) - places.max(1), 0)
-        ids = places + rng.integers(0, room, endpoint=True)[:, None] * (places > 0)
+        ids = places + rng.integers(0, room, endpoint=True)[:, None] * moves
         return ids * rng.integers(1, self.config.stretch, endpoint=True)
 
     def keeps_places(self) -> bool:

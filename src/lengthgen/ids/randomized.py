@@ -4,12 +4,13 @@ import numpy as np
 from numpy.random import Generator
 
 from lengthgen.config.spec import Count, Spec
-from lengthgen.ids.scheme import InputBounds, TokenLayout, require_range, require_room
+from lengthgen.errors import OutOfRangeError
+from lengthgen.ids.scheme import InputBounds, TokenLayout, require_room
 from lengthgen.ids.sequential import SequentialIds
 
 
 class RandomizedIds(SequentialIds):
-    """Distinct random IDs in rising order, drawn once a batch, in tests too."""
+    """Distinct random IDs in rising order, drawn once per batch, in tests too."""
 
     class Config(Spec):
         max_id: Count | None = None
@@ -27,5 +28,7 @@ class RandomizedIds(SequentialIds):
 
     def assign(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         count = layout.real.shape[1]
-        require_range(self.config.max_id, count - 1)
-        return np.sort(rng.choice(self.config.max_id + 1, count, replace=False))[None, :, None]
+        max_id = self.config.max_id
+        if count - 1 > max_id:
+            raise OutOfRangeError(f"this input needs IDs up to {count - 1}, out of range of max_id = {max_id}")
+        return np.sort(rng.choice(max_id + 1, count, replace=False))[None, :, None]

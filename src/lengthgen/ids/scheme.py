@@ -7,9 +7,10 @@ import numpy as np
 from numpy.random import Generator
 
 from lengthgen.config.spec import Spec
-from lengthgen.errors import InputError, OutOfRangeError
+from lengthgen.errors import InputError
 
-_SAMPLED_TOKENS, _MOST_SAMPLES = 1_000_000, 2000
+_SAMPLED_TOKENS = 1_000_000
+_MOST_SAMPLES = 2000
 
 
 @dataclass
@@ -66,7 +67,8 @@ class IdScheme:
     def number(self, layout: TokenLayout, rng: Generator, training: bool) -> np.ndarray:
         """Call `assign`, and return its IDs as (batch or 1, n, levels)."""
         given = np.asarray(self.assign(layout, rng, training))
-        ids, (batch, count) = np.atleast_3d(given), layout.real.shape
+        ids = np.atleast_3d(given)
+        batch, count = layout.real.shape
         if ids.dtype.kind not in "iu" or ids.ndim > 3 or ids.shape[:2] not in ((1, count), (batch, count)):
             raise InputError(
                 f"{type(self).__name__}.assign must return integers ({batch}, {count}), not {given.dtype} {given.shape}"
@@ -81,15 +83,16 @@ class IdScheme:
         return self._sample(bounds, training=False).shape[2]
 
     def highest(self, bounds: InputBounds, training: bool) -> int:
-        """The highest ID that inputs within these bounds can get. By default it is found by trying."""
+        """The highest ID that inputs within these bounds can get. By default it is found by sampling."""
         return max(int(self._sample(bounds, training).max()), bounds.tokens - 1)
 
     def _sample(self, bounds: InputBounds, training: bool) -> np.ndarray:
         """The IDs of many batches of the longest input, whose tokens are all one digit."""
-        real, rng = np.ones((1, bounds.tokens), bool), np.random.default_rng(0)
-        counting = np.arange(bounds.tokens)[None]
-        places = np.minimum(counting[..., None], bounds.places) if bounds.places else None
-        layout = TokenLayout(real, places, counting > 0, np.sign(counting), counting > bounds.tokens // 2)
+        rng = np.random.default_rng(0)
+        index = np.arange(bounds.tokens)[None]
+        places = np.minimum(index[..., None], bounds.places) if bounds.places else None
+        real = np.ones_like(index, bool)
+        layout = TokenLayout(real, places, digits=index > 0, tokens=np.sign(index), scored=index > bounds.tokens // 2)
         draws = min(max(_SAMPLED_TOKENS // bounds.tokens, 1), _MOST_SAMPLES) if training else 1
         return np.concatenate([self.number(layout, rng, training) for _ in range(draws)])
 
@@ -105,8 +108,3 @@ class IdScheme:
 def require_room(max_id: int, needed: int) -> None:
     if needed > max_id:
         raise InputError(f"training needs IDs up to {needed}, past {max_id}", "max_id")
-
-
-def require_range(max_id: int, needed: int) -> None:
-    if needed > max_id:
-        raise OutOfRangeError(f"this input needs IDs up to {needed}, out of range of max_id = {max_id}")

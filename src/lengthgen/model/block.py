@@ -62,8 +62,10 @@ def make_norm(config: ModelConfig, wanted: bool = True) -> nn.Module:
 
 def make_linear(config: ModelConfig, inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, bias=config.bias)
-    std = config.init_gain * gain * inputs**-0.5 if config.init_std is None else config.init_std * gain
-    nn.init.normal_(layer.weight, std=std)
+    if config.init_std is None:
+        nn.init.normal_(layer.weight, std=config.init_gain * gain * inputs**-0.5)
+    else:
+        nn.init.normal_(layer.weight, std=config.init_std * gain)
     if config.bias:
         nn.init.zeros_(layer.bias)
     return layer

@@ -55,4 +55,6 @@ def share_of_rows(mask: Tensor, rows: slice | Tensor, with_padding: bool = False
     With `with_padding` the other tokens of those rows get a place too, which is that of a neighbour.
     """
     places = (mask.flatten().cumsum(0) - 1).clamp(min=0).view_as(mask)[rows]
-    return Share(max(int(mask.sum()), 1), places.flatten() if with_padding else places[mask[rows]])
+    if not with_padding:
+        places = places[mask[rows]]
+    return Share(max(int(mask.sum()), 1), places.flatten())

@@ -1,4 +1,4 @@
-"""Which keys a query may see."""
+"""The patterns, which say what keys a query may see."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ class BlockwisePattern(Pattern):
 
     class Config(Spec):
         block: Count | None = None
-        """Tokens a block. In a study, by default half the training length, rounded up."""
+        """Tokens per block. In a study, by default half the training length, rounded up."""
 
         def fill(self, extent: StudySizes) -> Self:
             return self.defaults(block=(extent.train_tokens + 1) // 2)

@@ -1,9 +1,9 @@
 """Finds keys by ID: by sorting for a whole sequence, and in a growing table while decoding."""
 
 from collections import defaultdict
-from functools import reduce
 from itertools import accumulate
 from operator import add, mul
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,75 +13,61 @@ from lengthgen.attention import Candidates, Tokens
 FEW_QUERIES = 16
 """The most queries of a call that look their keys up in the table."""
 _LAST = 2**62
+"""A code above that of any ID."""
 _Ids = tuple[int, ...]
 OffsetGroups = dict[_Ids, list[_Ids]]
 """For each set of levels, the offsets on those levels at which keys are wanted, whatever their other levels."""
 
 
-def search_sorted(queries: Tokens, keys: Tokens, steps: range, sinks: int, most_probes: int) -> Candidates:
-    """Find for each query the sinks, and the keys whose ID is the query's plus one of `steps` on every level.
-
-    The levels of an ID are read as the digits of one number. Neighbours on the first level are then one
-    range of the sorted numbers, and each combination of steps on the other levels is another range.
-    Levels that would overflow or need too many probes are left out, which only adds candidates.
-    """
-    low, high = keys.ids.amin((0, 1)).tolist(), keys.ids.amax((0, 1)).tolist()
-    key_codes, query_codes = keys.ids[..., 0] - low[0], queries.ids[..., 0] - low[0]
-    shifts, unit = [0], high[0] - low[0] + len(steps)
-    for level in range(1, len(low)):
-        base = high[level] - low[level] + len(steps)
-        if unit * base >= _LAST or len(shifts) * len(steps) > most_probes:
-            break
-        key_codes = key_codes + (keys.ids[..., level] - low[level]) * unit
-        query_codes = query_codes + (queries.ids[..., level] - low[level]) * unit
-        shifts = [shift + step * unit for shift in shifts for step in steps]
-        unit *= base
-
-    lowest = query_codes[..., None] + key_codes.new_tensor(shifts) + steps.start
-    return _in_ranges(queries, keys, [key_codes], lowest, len(steps), sinks)
-
-
-def search_offsets(queries: Tokens, keys: Tokens, groups: OffsetGroups, sinks: int) -> Candidates | None:
+def search_sorted(queries: Tokens, keys: Tokens, groups: OffsetGroups, sinks: int, span: int = 1) -> Candidates | None:
     """Find for each query the sinks, and the keys at some offsets. None if the IDs lie too far apart to be coded.
 
-    Each group of offsets reads its levels as the digits of one number, and has a range of those numbers to itself.
+    Each group of offsets reads its levels as the digits of one code, and has a range of codes to itself. Neighbours on
+    a group's first level then have consecutive codes, so one probe finds an offset and the next `span` - 1 above it.
     """
-    low, high = keys.ids.amin((0, 1)).tolist(), keys.ids.amax((0, 1)).tolist()
-    key_codes, wanted, start = [], [], 0
+    low = keys.ids.amin((0, 1)).tolist()
+    high = keys.ids.amax((0, 1)).tolist()
+    key_codes = []
+    probes = []
+    start = 0
     for levels, moves in groups.items():
+        # With a margin on both sides of each digit, no move carries into the next digit.
         margins = [max(map(abs, steps)) for steps in zip(*moves, strict=True)]
+        margins[0] += span - 1
         bases = [high[level] - low[level] + 2 * margin + 1 for level, margin in zip(levels, margins, strict=True)]
         *units, size = accumulate(bases, mul, initial=1)
         if start + size >= _LAST:
             return None
-        digits = list(zip(levels, margins, units, strict=True))
-        of_keys, of_queries = (
-            reduce(add, ((tokens.ids[..., level] - low[level] + margin) * unit for level, margin, unit in digits))
-            + start
-            for tokens in (keys, queries)
-        )
+        of_keys: Any = start + sum(map(mul, margins, units))
+        of_queries = of_keys
+        for level, unit in zip(levels, units, strict=True):
+            of_keys = (keys.ids[..., level] - low[level]) * unit + of_keys
+            of_queries = (queries.ids[..., level] - low[level]) * unit + of_queries
         key_codes.append(of_keys)
-        wanted.append(of_queries[..., None] + of_keys.new_tensor([sum(map(mul, move, units)) for move in moves]))
+        probes.append(of_queries[..., None] + of_keys.new_tensor([sum(map(mul, move, units)) for move in moves]))
         start += size
-    return _in_ranges(queries, keys, key_codes, torch.cat(wanted, -1), 1, sinks)
+    return _in_ranges(queries, keys, key_codes, torch.cat(probes, -1), span, sinks)
 
 
-def if_narrow(found: Candidates | None, keys: Tokens) -> Candidates | None:
+def drop_if_wide(found: Candidates | None, keys: Tokens) -> Candidates | None:
     """Drop candidates that take in much of the input, where gathering copies far more than masking wastes."""
-    return found if found is not None and found.width <= max(len(keys) // 16, 32) else None
+    if found is None or found.width > max(len(keys) // 16, 32):
+        return None
+    return found
 
 
 def _in_ranges(
     queries: Tokens, keys: Tokens, key_codes: list[Tensor], lowest: Tensor, span: int, sinks: int
 ) -> Candidates:
     """List the sinks, and the keys that have a code in one of each query's ranges, which start at `lowest`."""
-    batch, ranges = max(len(keys.ids), len(keys.index)), lowest.shape[2]
+    batch = max(len(keys.ids), len(keys.index))
     # Sinks sort first, once each, and padding last, so neither turns up in a range.
     key_codes = [codes.where(keys.index >= sinks, _LAST if n else -_LAST) for n, codes in enumerate(key_codes)]
     if keys.real is not None:
         key_codes = [codes.where(keys.real, _LAST) for codes in key_codes]
     codes, order = torch.cat(key_codes, 1).expand(batch, -1).sort(stable=True)
-    order, lowest = order % len(keys), lowest.expand(batch, -1, -1).flatten(1).contiguous()
+    order = order % len(keys)
+    lowest = lowest.expand(batch, -1, -1).flatten(1).contiguous()
     starts = torch.searchsorted(codes, lowest).view(batch, len(queries), -1)
     counts = torch.searchsorted(codes, lowest + span).view_as(starts) - starts
     if queries.real is not None:
@@ -94,14 +80,15 @@ def _in_ranges(
         near = order.gather(1, places.flatten(1)).view_as(places).where(ranks < counts[:, rows, :, None], -1)
         return torch.cat([sink_slots[:, None].expand(-1, near.shape[1], -1), near.flatten(2)], 2)
 
-    return Candidates(sink_slots.shape[1] + ranges * len(ranks), slots)
+    return Candidates(sink_slots.shape[1] + starts.shape[2] * len(ranks), slots)
 
 
 class IdTable:
     """Maps each ID to its slots in the cache, so that a step of decoding costs the same at any length."""
 
     def __init__(self, batch: int, sinks: int, groups: OffsetGroups) -> None:
-        self._sinks, self._groups = sinks, groups
+        self._sinks = sinks
+        self._groups = groups
         self._size = 0
         self._sink_slots: list[list[int]] = [[] for _ in range(batch)]
         self._slots: list[dict[_Ids, dict[_Ids, list[int]]]] = [
@@ -111,8 +98,9 @@ class IdTable:
 
     def search(self, queries: Tokens, keys: Tokens) -> Candidates:
         self._add(keys[self._size :])
-        rows = queries.ids.expand(len(self._slots), -1, -1).tolist()
-        lists = [self._keys_of(row, own) for row, ids in enumerate(rows) for own in ids]
+        lists = []
+        for row, row_ids in enumerate(queries.ids.expand(len(self._slots), -1, -1).tolist()):
+            lists += [self._keys_of(row, ids) for ids in row_ids]
         width = max(1, *map(len, lists))
         found = keys.ids.new_tensor([slots + [-1] * (width - len(slots)) for slots in lists])
         return Candidates(width, lambda rows: found.view(len(self._slots), -1, width)[:, rows])
@@ -127,11 +115,11 @@ class IdTable:
 
     def _add(self, new: Tokens) -> None:
         index = new.index if new.real is None else new.index.where(new.real, -1)
-        for row, (places, ids) in enumerate(zip(index.tolist(), new.ids.tolist(), strict=True)):
-            for slot, (place, own) in enumerate(zip(places, ids, strict=True), self._size):
+        for row, (places, row_ids) in enumerate(zip(index.tolist(), new.ids.tolist(), strict=True)):
+            for slot, (place, ids) in enumerate(zip(places, row_ids, strict=True), self._size):
                 if place >= self._sinks:
                     for levels, table in self._slots[row].items():
-                        table[tuple(own[level] for level in levels)].append(slot)
+                        table[tuple(ids[level] for level in levels)].append(slot)
                 elif place >= 0:
                     self._sink_slots[row].append(slot)
         self._size += len(new)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lengthgen.attention import Candidates, Pattern, Tile, Tokens
 from lengthgen.config.spec import Natural, Spec
-from lengthgen.patterns.id_lookup import FEW_QUERIES, IdTable, if_narrow, search_sorted
+from lengthgen.patterns.id_lookup import FEW_QUERIES, IdTable, drop_if_wide, search_sorted
 
 _MOST_PROBES = 256
 
@@ -17,9 +17,9 @@ class IdWindowPattern(Pattern):
 
     class Config(Spec):
         behind: Natural = 0
-        """How far below the query's ID a key's may lie."""
+        """How far below the query's ID a key's ID may lie."""
         ahead: Natural = 1
-        """How far above it."""
+        """How far above the query's ID a key's ID may lie."""
         sinks: Natural = 1
         """First tokens that are always visible, whatever their IDs."""
 
@@ -27,17 +27,26 @@ class IdWindowPattern(Pattern):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.sinks, self.behind = config.sinks, config.behind
+        self.sinks = config.sinks
+        self.behind = config.behind
 
     def allows(self, tile: Tile) -> Tensor:
         offsets = tile.offsets
         return ((offsets <= self.config.behind) & (offsets >= -self.config.ahead)).all(-1)
 
     def candidates(self, queries: Tokens, keys: Tokens, memory: dict[str, Any] | None) -> Candidates | None:
-        steps, levels = range(-self.config.behind, self.config.ahead + 1), keys.ids.shape[-1]
+        steps = range(-self.config.behind, self.config.ahead + 1)
+        levels = keys.ids.shape[-1]
         if memory is not None and len(queries) <= FEW_QUERIES and len(steps) ** levels <= _MOST_PROBES:
             if "table" not in memory:
                 moves = list(product(steps, repeat=levels))
                 memory["table"] = IdTable(len(keys.ids), self.sinks, {tuple(range(levels)): moves})
             return memory["table"].search(queries, keys)
-        return if_narrow(search_sorted(queries, keys, steps, self.sinks, _MOST_PROBES), keys)
+        # Levels that would need too many probes or overflow the codes are left out, which only adds candidates.
+        for used in range(levels, 0, -1):
+            if len(steps) ** (used - 1) <= _MOST_PROBES:
+                moves = list(product([steps.start], *[steps] * (used - 1)))
+                found = search_sorted(queries, keys, {tuple(range(used)): moves}, self.sinks, span=len(steps))
+                if found is not None:
+                    return drop_if_wide(found, keys)
+        return None

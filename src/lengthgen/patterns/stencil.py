@@ -9,7 +9,7 @@ from lengthgen.attention import Candidates, Pattern, Tile, Tokens
 from lengthgen.attention.stencil import ANY, Offsets, by_fixed_levels, find_offset, require_levels
 from lengthgen.config.spec import Natural, Spec
 from lengthgen.errors import InputError
-from lengthgen.patterns.id_lookup import FEW_QUERIES, IdTable, if_narrow, search_offsets
+from lengthgen.patterns.id_lookup import FEW_QUERIES, IdTable, drop_if_wide, search_sorted
 
 
 class StencilPattern(Pattern):
@@ -17,7 +17,7 @@ class StencilPattern(Pattern):
 
     class Config(Spec):
         offsets: Offsets = [[-1], [0]]
-        """Each is a key's ID less the query's, with a number or "any" for each level."""
+        """The visible offsets. Each is a key's ID minus the query's ID, with a number or "any" for each level."""
         sinks: Natural = 1
         """First tokens that are always visible, whatever their IDs."""
 
@@ -31,7 +31,8 @@ class StencilPattern(Pattern):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.sinks, self._groups = config.sinks, by_fixed_levels(config.offsets)
+        self.sinks = config.sinks
+        self._groups = by_fixed_levels(config.offsets)
 
     @property
     def behind(self) -> int:
@@ -47,4 +48,4 @@ class StencilPattern(Pattern):
             if "table" not in memory:
                 memory["table"] = IdTable(len(keys.ids), self.sinks, self._groups)
             return memory["table"].search(queries, keys)
-        return if_narrow(search_offsets(queries, keys, self._groups, self.sinks), keys)
+        return drop_if_wide(search_sorted(queries, keys, self._groups, self.sinks), keys)

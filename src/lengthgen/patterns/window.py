@@ -16,7 +16,7 @@ class WindowPattern(Pattern):
 
     class Config(Spec):
         size: Count | None = None
-        """Tokens seen. In a study, by default the training length less the sinks."""
+        """Tokens in the window. In a study, by default the training length less the sinks."""
         sinks: Natural = 0
         """First tokens that stay visible, as if they stood just before the window."""
 
@@ -42,6 +42,7 @@ class WindowPattern(Pattern):
         return self.sinks > 0
 
     def regions(self, tile: Tile) -> list[Region]:
+        """Move each query closer to the sinks, by the number of tokens that have left its window."""
         if not self.sinks:
             return []
         dropped = (tile.queries.index + 1 - self.sinks - self.config.size).clamp(min=0)

@@ -70,7 +70,9 @@ class DistributedGroup:
 
     def syncing(self, model: nn.Module, enabled: bool) -> AbstractContextManager[None]:
         """Let a wrapped model average its gradients inside the block only if `enabled`."""
-        return model.no_sync() if isinstance(model, DistributedDataParallel) and not enabled else nullcontext()
+        if enabled or not isinstance(model, DistributedDataParallel):
+            return nullcontext()
+        return model.no_sync()
 
     def broadcast(self, value: Any = None) -> Any:
         """Return rank 0's value on every rank."""

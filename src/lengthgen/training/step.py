@@ -110,8 +110,9 @@ class Trainer:
 
     def own_rows(self, batch: Batch) -> Batch:
         """This process's share of a batch."""
-        group = self.group
-        return batch if group.world_size == 1 else batch.rows(slice(group.rank, None, group.world_size))
+        if self.group.world_size == 1:
+            return batch
+        return batch.rows(slice(self.group.rank, None, self.group.world_size))
 
     def noise_seed(self, step: int) -> int:
         """The seed of this process's dropout and query noise at one step."""

@@ -1,4 +1,4 @@
-"""How the scores of visible keys become weights."""
+"""The weightings, which turn the scores of visible keys into weights."""
 
 from typing import Any
 

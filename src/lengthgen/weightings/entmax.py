@@ -21,7 +21,7 @@ class Entmax(Weighting):
 
     class Config(Spec):
         alpha: Annotated[float, Field(ge=1.1, le=2)] = 1.5
-        """2 is sparsemax, and toward 1 it nears softmax."""
+        """The sparsity. 2 gives sparsemax, and values toward 1 approach softmax."""
 
     two_sided = True
 
@@ -34,9 +34,11 @@ class _Entmax(torch.autograd.Function):
     def forward(ctx: Any, scores: Tensor, alpha: float) -> Tensor:
         # In these units the threshold lies at most 1 below the highest score.
         above = (scores - scores.amax(-1, keepdim=True)).mul_(alpha - 1).add_(1).contiguous()
-        rows, power = above.view(-1, above.shape[-1]), 1 / (alpha - 1)
-        for some in rows.split(max(_CACHED_VALUES // rows.shape[1], 1)) if rows.is_cpu else [rows]:
-            _lower_to_unit_norm(some, power)
+        power = 1 / (alpha - 1)
+        rows = above.view(-1, above.shape[-1])
+        chunks = rows.split(max(_CACHED_VALUES // rows.shape[1], 1)) if rows.is_cpu else [rows]
+        for chunk in chunks:
+            _lower_to_unit_norm(chunk, power)
         slopes = _raised(above, power - 1)
         weights = slopes * above
         ctx.save_for_backward(slopes)
@@ -52,7 +54,9 @@ class _Entmax(torch.autograd.Function):
 
 def _raised(values: Tensor, power: float) -> Tensor:
     """A power of values that are 0 or more, under which 0 stays 0."""
-    return values if power == 1 else values.sign() if power == 0 else values.pow(power)
+    if power == 1:
+        return values
+    return values.sign() if power == 0 else values.pow(power)
 
 
 def _lower_to_unit_norm(rows: Tensor, power: float) -> None:

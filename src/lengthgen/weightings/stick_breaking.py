@@ -11,16 +11,17 @@ from lengthgen.attention.rows import sums_to_the_query
 
 
 class StickBreaking(Weighting):
-    """From the nearest earlier key back, each takes sigmoid(score) of what is left. The query keeps the rest."""
+    """From the nearest earlier key back, each key takes sigmoid(score) of what is left. The query keeps the rest."""
 
     def weigh(self, scores: Tensor, visible: Tensor, tile: Tile) -> Tensor:
-        own, least = tile.is_own[:, None], NEGLIGIBLE[scores.dtype]
+        own = tile.is_own[:, None]
+        negligible = NEGLIGIBLE[scores.dtype]
 
-        def earlier(columns: slice) -> Tensor:
-            return scores[..., columns].masked_fill(own[..., columns], -math.inf)
+        def spent_by(columns: slice) -> Tensor:
+            return softplus(scores[..., columns].masked_fill(own[..., columns], -math.inf), threshold=negligible)
 
         # ln sigmoid(z) = z - softplus(z), and ln(1 - sigmoid(z)) = -softplus(z).
-        spent = sums_to_the_query(lambda columns: softplus(earlier(columns), threshold=least), scores, least)
+        spent = sums_to_the_query(spent_by, scores, negligible)
         columns = slice(-spent.shape[3], None)
         logs = (-spent[..., :1]).where(own[..., columns], scores[..., columns] - spent)
-        return threshold(logs, -least, -math.inf).exp()
+        return threshold(logs, -negligible, -math.inf).exp()

@@ -316,7 +316,7 @@ def render(table: Table, scores: list[Score], current: str) -> str:
         lines.append(line)
 
     seeds = f"of {counts.pop()} seeds" if len(counts) == 1 else "over seeds"
-    header = [f"{table.title}: median (range) {seeds}", *table.columns]
+    header = [f"{table.title}:<br>median (range) {seeds}", *table.columns]
     return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines])
 
 

@@ -38,7 +38,7 @@ class EvalConfig(Spec):
     shifts: dict[TestName, dict[str, Any]] | None = None
     """Exact match: further tests by name, each with the `[task]` options that it changes. By default the task's own."""
     tolerance: Annotated[float, Field(ge=0)] = 0.1
-    """Text: a run passes at a length if its perplexity has risen by at most this share since the training length."""
+    """Text: a run passes at a length if its perplexity exceeds that at the training length by at most this share."""
     targets: Length | None = None
     """Text: how many tokens are scored at the end of each window. By default a quarter of the training length."""
     context: Length | None = None

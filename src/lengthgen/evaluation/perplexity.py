@@ -17,7 +17,6 @@ from lengthgen.tasks import Sequences, Size, Text
 _LARGEST_LOSS = 700.0
 """The largest loss whose exp() is a float."""
 _STRETCHES = 12
-"""The runs of neighbouring windows whose mean losses are stored, to show how far a score depends on the text."""
 
 
 class PerplexityEvaluator(Evaluator):

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,17 +19,10 @@ _TEMPLATE = "chat_template.json"
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json", _TEMPLATE)
 
 
-class _Source(NamedTuple):
-    """Where a model's weights are: a folder or a name on the hub. A LoRA adapter has a place of its own."""
-
-    model: str
-    adapter: str | None = None
-
-
 def load_config(name: str, trust_code: bool) -> Any:
     from transformers import AutoConfig
 
-    source = _locate(name).model
+    source, _ = _locate(name)
     with _explained(source):
         return AutoConfig.from_pretrained(source, trust_remote_code=trust_code)
 
@@ -74,7 +67,7 @@ def processor_files(name: str, config: Any) -> dict[str, Path]:
 
     if not _is_multimodal(config):
         return {}
-    source = _locate(name).model
+    source, _ = _locate(name)
     with _explained(source):
         found = {n: cached_file(source, n, _raise_exceptions_for_missing_entries=False) for n in _PROCESSOR_FILES}
     return {file: Path(path) for file, path in found.items() if path}
@@ -89,7 +82,8 @@ def _merged(model: Any, adapter: str) -> Any:
         return PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
 
 
-def _locate(name: str) -> _Source:
+def _locate(name: str) -> tuple[str, str | None]:
+    """Return the folder or hub name of the model's weights, and that of a LoRA adapter if `name` is an adapter."""
     from transformers.utils import find_adapter_config_file, logging
 
     logging.set_verbosity_error()
@@ -104,13 +98,13 @@ def _locate(name: str) -> _Source:
     with _explained(name):
         file = find_adapter_config_file(name)
         if file is None:
-            return _Source(name)
+            return name, None
         base = str(read_json(Path(file))["base_model_name_or_path"])
     if (folder / "config.json").is_file():  # transformers would add the adapter by itself, unmerged
         raise InputError(f"{name} holds both a model and an adapter. Move the adapter to a folder of its own.")
     if not Path(base).exists() and not _HUB_NAME.fullmatch(base):
         raise InputError(f"{name} is an adapter for {base}, which is not there. Correct that path in {file}.")
-    return _Source(base, name)
+    return base, name
 
 
 @contextmanager
@@ -132,7 +126,7 @@ def _cause(error: BaseException, local: bool) -> str:
         return "it brings code of its own, and loading it runs that code. If you trust it, pass --trust-code."
     if "Unrecognized configuration class" in str(error):
         return "it is not a causal language model"
-    responses = [getattr(link, "response", None) for link in chain]
+    responses: list[Any] = [getattr(link, "response", None) for link in chain]
     statuses = [response.status_code for response in responses if getattr(response, "status_code", None)]
     if statuses and not local:
         return (

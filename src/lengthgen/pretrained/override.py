@@ -26,7 +26,7 @@ from lengthgen.pretrained.model_info import UnsupportedError
 from lengthgen.pretrained.remaps import LocalLayerPattern
 from lengthgen.pretrained.rotary import Pairing, RotaryModule
 
-_CAUSAL = CausalPattern(Pattern.Config())
+CAUSAL = CausalPattern(Pattern.Config())
 
 
 class LayerMask(NamedTuple):
@@ -85,7 +85,7 @@ def needed_slots(pattern: Pattern, positions: Tensor) -> Tensor:
 class AttentionOverride:
     """The pattern, the rotation and the observers that take over one model's attention."""
 
-    pattern: Pattern = _CAUSAL
+    pattern: Pattern = CAUSAL
     rotation: OwnRotation | None = None
     """None leaves positions to the model."""
     trained: int = 0
@@ -127,7 +127,7 @@ class AttentionOverride:
             positions = positions[:1]
         longest = int(positions.max()) + 1
         extended = not (mask.reach and self.spares_local_layers)
-        pattern = self.pattern if extended else _CAUSAL
+        pattern = self.pattern if extended else CAUSAL
         if 0 < mask.reach < longest:
             pattern = LocalLayerPattern(pattern, mask.reach, mask.chunked)
         real = positions >= 0

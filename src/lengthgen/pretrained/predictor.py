@@ -17,7 +17,7 @@ from lengthgen.evaluation.predictor import Prediction, gradient_norms, score_in_
 from lengthgen.pretrained.extension import apply
 from lengthgen.pretrained.methods import ExtensionMethod
 from lengthgen.pretrained.model_info import own_window, table_rows
-from lengthgen.pretrained.override import AttentionOverride
+from lengthgen.pretrained.override import CAUSAL, AttentionOverride
 from lengthgen.pretrained.remaps import LocalLayerPattern
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.tasks import Sequences
@@ -35,14 +35,12 @@ class HFPredictor:
         self.method = method
         self.device = self.model.get_input_embeddings().weight.device
         self.convolution_reach = 0
-        self.pattern = method.pattern() or AttentionOverride().pattern
-        window = own_window(self.model.config)
-        if window is not None:
-            self.pattern = LocalLayerPattern(self.pattern, window)
 
     @property
     def patterns(self) -> list[Pattern]:
-        return [self.pattern] * self.layers
+        pattern = self.method.pattern() or CAUSAL
+        window = own_window(self.model.config)
+        return [pattern if window is None else LocalLayerPattern(pattern, window)] * self.layers
 
     @property
     def layers(self) -> int:
@@ -55,7 +53,8 @@ class HFPredictor:
         vocabulary = len(self.model.get_input_embeddings().weight)
         for row, tokens in enumerate(self._rows(sequences)):
             scored = sequences.target[row, 1:].nonzero()[0]
-            features = self._features(tokens[None, :-1])[scored]
+            with self.in_force(len(tokens) - 1):
+                features = self._last_hidden(input_ids=tokens[None, :-1])[scored]
             losses, guesses = score_in_chunks(self._project, features, tokens[scored + 1], vocabulary)
             loss[row, scored] = losses.numpy()
             guess[row, scored] = guesses.numpy()
@@ -75,7 +74,8 @@ class HFPredictor:
     def observe_attention(self, sequences: Sequences, rng: np.random.Generator, observers: Sequence[Observer]) -> None:
         _ = self.check.scores  # refuses a model whose attention cannot be observed
         for tokens in self._rows(sequences):
-            self._features(tokens[None, :-1], observers)
+            with self.in_force(len(tokens) - 1, observers):
+                self._last_hidden(input_ids=tokens[None, :-1])
 
     def _rows(self, sequences: Sequences) -> Iterator[Tensor]:
         for tokens, real in zip(sequences.tokens, sequences.real, strict=True):
@@ -104,10 +104,6 @@ class HFPredictor:
                 if count <= self.method.trained or "memory" in str(error).lower() or override is not None:
                     raise
                 raise OutOfRangeError(f"its code fails on it ({describe(error)[:200]})") from error
-
-    def _features(self, input_ids: Tensor, observers: Sequence[Observer] | None = None) -> Tensor:
-        with self.in_force(input_ids.shape[1], observers):
-            return self._last_hidden(input_ids=input_ids)
 
     def _last_hidden(self, **inputs: Tensor) -> Tensor:
         """Run the model on one row, and return the (tokens, width) features that its output layer would be given."""

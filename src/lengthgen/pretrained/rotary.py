@@ -136,7 +136,7 @@ class RotaryModule:
         return _ModelRotation(config, shape, *self._frequencies(self._fresh(length)))
 
 
-# Hooks are partial functions and no closures, so that a deep copy of a model has its own.
+# Hooks are partial functions and not closures, so that a deep copy of a model has its own.
 
 
 def _hook(has_local: bool, change: Callable[..., Any], _: Any, arguments: Any, keywords: Any, output: Any) -> Any:

@@ -55,13 +55,27 @@ def flex_alibi(tokens, device):
 
 
 def show(title, columns):
-    """Each column is a race that plain SDPA took part in."""
-    names = next(iter(columns.values()))
-    rows = [
-        [name, *(f"{t[name] * 1e3:,.0f} ms, {t[name] / t['plain SDPA']:.2f} ×" for t in columns.values())]
-        for name in names
-    ]
-    print_table([title, *(f"{tokens:,} tokens" for tokens in columns)], rows)
+    """Print a table with a column for each length, from races that plain SDPA took part in."""
+    table = []
+    for name in next(iter(columns.values())):
+        cells = [f"{time[name] * 1e3:,.0f} ms, {time[name] / time['plain SDPA']:.2f} ×" for time in columns.values()]
+        table.append([name, *cells])
+    print_table([title, *(f"{tokens:,} tokens" for tokens in columns)], table)
+
+
+def show_backward(title, contenders, tokens, rounds, device):
+    """Time the forward and the backward pass of each contender, and print the table."""
+    both_passes = {name: with_backward(attention) for name, attention in contenders.items()}
+    show(title, {tokens: timed(both_passes, inputs(tokens, device, grad=True), rounds)})
+
+
+def show_memory(title, kinds, mode, device, lengths=(2048, 4096, 8192)):
+    """Print each kind's peak memory at each length. Each peak needs a process of its own."""
+    table = []
+    for kind in kinds:
+        peaks = [float(in_new_process("--device", device, "--peak", kind, tokens, mode)) for tokens in lengths]
+        table.append([kind, *(f"{megabytes:,.0f} MB" for megabytes in peaks)])
+    print_table([f"{title}, above the inputs", *(f"{tokens:,} tokens" for tokens in lengths)], table)
 
 
 def timed(contenders, tensors, rounds):
@@ -100,8 +114,8 @@ def peers(device):
         columns[tokens] = timed(contenders, tensors, 3 if tokens == 4096 else 1)
     show("Forward, with peers", columns)
     with torch.enable_grad():
-        contenders = {name: with_backward(contenders[name]) for name in ("plain SDPA", "t5", "x-transformers T5")}
-        show("Forward + backward, with peers", {4096: timed(contenders, inputs(4096, device, grad=True), 3)})
+        contenders = {name: contenders[name] for name in ("plain SDPA", "t5", "x-transformers T5")}
+        show_backward("Forward + backward, with peers", contenders, 4096, 3, device)
 
 
 def with_backward(attention):
@@ -110,8 +124,7 @@ def with_backward(attention):
 
 def backward(device):
     contenders = {"plain SDPA": plain} | {kind: ours(kind, device) for kind in [*FAST, "smoothed-sandwich", "fire"]}
-    contenders = {name: with_backward(attention) for name, attention in contenders.items()}
-    show("Forward + backward", {4096: timed(contenders, inputs(4096, device, grad=True), 9)})
+    show_backward("Forward + backward", contenders, 4096, 9, device)
 
 
 def rows(device):
@@ -121,62 +134,50 @@ def rows(device):
     contenders["rope, keep = 0.75"] = ours({"kind": "rope", "keep": 0.75}, device)
     for kind in ("cope", "stick-breaking"):
         contenders[f"{kind}, low scores"] = lambda q, k, v, kind=kind: contenders[kind](q - 1, k + 1, v)
-    races = {name: with_backward(attention) for name, attention in contenders.items()}
-    show("Forward + backward", {2048: timed(races, inputs(2048, device, grad=True), 7)})
-    sizes = (2048, 4096, 8192)
-    peaks = [[kind, *(measure(device, kind, tokens, 1) for tokens in sizes)] for kind in RECENT]
-    print_table(["Forward + backward, above the inputs", *(f"{tokens:,} tokens" for tokens in sizes)], peaks)
+    show_backward("Forward + backward", contenders, 2048, 7, device)
+    show_memory("Forward + backward", RECENT, "backward", device)
 
 
 def compiled(device):
     contenders = {"plain SDPA": plain}
     for kind in ("rope", "alibi", "t5", "fire"):
-        contenders |= {kind: ours(kind, device), f"{kind}, compiled": torch.compile(ours(kind, device), fullgraph=True)}
-    contenders = {name: with_backward(attention) for name, attention in contenders.items()}
-    show("Forward + backward", {4096: timed(contenders, inputs(4096, device, grad=True), 3)})
-    sizes = (2048, 4096, 8192)
-    rows = [[kind, *(measure(device, kind, tokens, 2) for tokens in sizes)] for kind in ("rope", "t5", "fire")]
-    print_table(["Compiled, forward + backward, above the inputs", *(f"{tokens:,} tokens" for tokens in sizes)], rows)
+        contenders[kind] = ours(kind, device)
+        contenders[f"{kind}, compiled"] = torch.compile(ours(kind, device), fullgraph=True)
+    show_backward("Forward + backward", contenders, 4096, 3, device)
+    show_memory("Compiled, forward + backward", ("rope", "t5", "fire"), "compiled", device)
 
 
 def documents(device):
     lengths = torch.tensor([1500, 900, 600, 400, 300, 200, 100, 60, 36])
     packed = torch.arange(len(lengths)).repeat_interleave(lengths)
     contenders = {"plain SDPA": plain} | {kind: ours(kind, device, documents=packed) for kind in ("rope", "t5")}
-    contenders = {name: with_backward(attention) for name, attention in contenders.items()}
-    show("Nine documents, forward + backward", {4096: timed(contenders, inputs(4096, device, grad=True), 5)})
+    show_backward("Nine documents, forward + backward", contenders, 4096, 5, device)
 
 
-def peak(kind, tokens, grad, device):
-    """Megabytes above the inputs. `grad` is 0 for a forward pass, 1 for both passes, and 2 for both compiled."""
-    tensors, hidden = inputs(tokens, device, grad > 0), torch.randn(1, tokens, HEADS * DIM, device=device)
-    attention = ours(kind, device, hidden=hidden)
-    if grad == 2:
+def peak(kind, tokens, mode, device):
+    """Megabytes above the inputs. `mode` is "forward", "backward" for both passes, or "compiled" for both compiled."""
+    grad = mode != "forward"
+    tensors = inputs(tokens, device, grad)
+    attention = ours(kind, device, hidden=torch.randn(1, tokens, HEADS * DIM, device=device))
+    if mode == "compiled":
         attention = torch.compile(attention, fullgraph=True)
         with_backward(attention)(*tensors)  # the compiler's own memory is not attention's
         for tensor in tensors:
             tensor.grad = None
         forget_peak(device)
     before = resident_megabytes("VmRSS") if device == "cpu" else torch.cuda.memory_allocated() / 1e6
-    with torch.set_grad_enabled(grad > 0):
+    with torch.set_grad_enabled(grad):
         out = attention(*tensors)
         if grad:
             out.sum().backward()
-    return (resident_megabytes() if device == "cpu" else torch.cuda.max_memory_allocated() / 1e6) - before
-
-
-def measure(device, *case):
-    return f"{float(in_new_process('--device', device, '--peak', *case)):,.0f} MB"
+    highest = resident_megabytes() if device == "cpu" else torch.cuda.max_memory_allocated() / 1e6
+    return highest - before
 
 
 def memory(device):
     kinds = [kind for kind in ENCODINGS.kinds if kind not in ("learned", "sinusoidal")]  # in attention, as "none"
-    print_table(
-        ["Forward, above the inputs", "32,768 tokens"], [[kind, measure(device, kind, 32768, 0)] for kind in kinds]
-    )
-    sizes = (2048, 4096, 8192)
-    rows = [[kind, *(measure(device, kind, tokens, 1) for tokens in sizes)] for kind in ("t5", "kerple-log", "fire")]
-    print_table(["Forward + backward, above the inputs", *(f"{tokens:,} tokens" for tokens in sizes)], rows)
+    show_memory("Forward", kinds, "forward", device, lengths=[32768])
+    show_memory("Forward + backward", ("t5", "kerple-log", "fire"), "backward", device)
 
 
 def repeat(times, action, *arguments):
@@ -184,26 +185,30 @@ def repeat(times, action, *arguments):
         action(*arguments)
 
 
+def most_keys_cached(attention, tensors, steps):
+    cache = lg.Cache()
+    most = 0
+    for token in range(steps):
+        attention(*(x[:, :, token : token + 1] for x in tensors), cache=cache)
+        most = max(most, len(cache))
+    return most
+
+
 @torch.no_grad()
 def windows(device):
-    short, long, rows = inputs(10_000, device), inputs(100_000, device), []
-    for name, pattern in {
-        "window 256": lg.pattern("window", size=256),
-        "blockwise 256": lg.pattern("blockwise", block=256),
-    }.items():
+    short, long = inputs(10_000, device), inputs(100_000, device)
+    patterns = {"window 256": lg.pattern("window", size=256), "blockwise 256": lg.pattern("blockwise", block=256)}
+    table = []
+    for name, pattern in patterns.items():
         for kind in ("rope", "alibi"):
             attention = ours(kind, device, pattern=pattern)
             # Ten short calls to each long one, so that both are exposed to the machine's noise as long.
-            t = race({"short": partial(repeat, 10, attention, *short), "long": partial(attention, *long)}, 5)
-            t["short"] /= 10
-            cache, most = lg.Cache(), 0
-            for token in range(1500):
-                attention(*(x[:, :, token : token + 1] for x in short), cache=cache)
-                most = max(most, len(cache))
-            rows.append(
-                [f"{name}, {kind}", *(f"{t[n] * 1e3:,.0f} ms" for n in t), f"{t['long'] / t['short']:.1f} ×", str(most)]
-            )
-    print_table(["Forward", "10,000 tokens", "100,000 tokens", "ratio", "most keys cached in 1,500 steps"], rows)
+            time = race({"short": partial(repeat, 10, attention, *short), "long": partial(attention, *long)}, 5)
+            time["short"] /= 10
+            cells = [f"{seconds * 1e3:,.0f} ms" for seconds in time.values()]
+            ratio = f"{time['long'] / time['short']:.1f} ×"
+            table.append([f"{name}, {kind}", *cells, ratio, str(most_keys_cached(attention, short, 1500))])
+    print_table(["Forward", "10,000 tokens", "100,000 tokens", "ratio", "most keys cached in 1,500 steps"], table)
 
 
 if __name__ == "__main__":
@@ -215,7 +220,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     torch.manual_seed(0)
     if arguments.peak:
-        print(peak(arguments.peak[0], int(arguments.peak[1]), int(arguments.peak[2]), arguments.device))
+        kind, tokens, mode = arguments.peak
+        print(peak(kind, int(tokens), mode, arguments.device))
     else:
         print_machine(arguments.device)
         for part in arguments.parts:

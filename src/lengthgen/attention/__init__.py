@@ -9,8 +9,7 @@ from lengthgen.attention.cache import Cache
 from lengthgen.attention.encoding import Encoding, EncodingChain, Shape, Weighting
 from lengthgen.attention.hooks import Observer
 from lengthgen.attention.pattern import Candidates, CausalPattern, Pattern, Region
-from lengthgen.attention.plan import AttentionPlan
-from lengthgen.attention.positions import plan_attention
+from lengthgen.attention.plan import AttentionPlan, plan_attention
 from lengthgen.attention.tile import Tile, Tokens
 
 __all__ = [

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lengthgen.attention.hooks import Hooks
-from lengthgen.attention.plan import AttentionPlan
-from lengthgen.attention.positions import plan_attention
+from lengthgen.attention.plan import AttentionPlan, plan_attention
 from lengthgen.attention.tile import Tokens
 from lengthgen.devices import send
 

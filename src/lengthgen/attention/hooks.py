@@ -112,7 +112,7 @@ class Hooks:
         return hooks
 
     def distances(self, tile: Tile) -> Tensor:
-        """The distances of a tile's pairs, as `bias_at` takes them: with their sign only where it is two-sided."""
+        """The distances of a tile's pairs, as `bias_at` takes them: signed only where attention is not causal."""
         return tile.distance.abs() if self.causal else tile.distance
 
     def bias_at(self, part: Encoding, distance: Tensor, q: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class Hooks:
         return like(table.reshape(-1, len(distance)), q)
 
     def bias_table(self, part: Encoding, size: int, q: Tensor) -> Tensor:
-        """The bias at each distance up to `size` - 1, from 0, or where it is two-sided from 1 - `size`."""
+        """The bias at each distance up to `size` - 1, from 0 if attention is causal and otherwise from 1 - `size`."""
         return self.bias_at(part, torch.arange(0 if self.causal else 1 - size, size, device=q.device), q)
 
     def transform(self, q: Tensor, k: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
@@ -137,11 +137,7 @@ class Hooks:
         return q.to(dtype), k.to(dtype)
 
     def products(self, q: Tensor, k: Tensor, tile: Tile) -> Tensor:
-        """The scaled products of a tile's queries and keys, after every `transform`."""
-        return self.scaled_products(*self.transform(q, k, tile), tile)
-
-    def scaled_products(self, q: Tensor, k: Tensor, tile: Tile) -> Tensor:
-        """As `products`, for queries and keys that have been transformed."""
+        """The scaled products of a tile's queries and keys, which `transform` has been applied to."""
         q = widen(q) * self.scale
         k = widen(k)
         return q @ k.mT if self.own_products is None else self.own_products._products(q, k, tile)

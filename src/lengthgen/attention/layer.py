@@ -11,8 +11,7 @@ from lengthgen.attention.documents import attend_by_document
 from lengthgen.attention.encoding import Encoding, Weighting, parts_of
 from lengthgen.attention.hooks import Hooks, Observer, take_notes
 from lengthgen.attention.pattern import Pattern
-from lengthgen.attention.plan import AttentionPlan
-from lengthgen.attention.positions import plan_attention
+from lengthgen.attention.plan import AttentionPlan, plan_attention
 from lengthgen.attention.precision import without_autocast
 from lengthgen.config.registry import built_in_kind
 from lengthgen.errors import InputError

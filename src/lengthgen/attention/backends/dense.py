@@ -66,7 +66,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, hooks: Hooks, pattern: Pattern, til
 
 def _scores(q: Tensor, k: Tensor, hooks: Hooks, tile: Tile, visible: Tensor | None) -> Tensor:
     """The scaled products of the transformed queries and keys, changed by each encoding in turn."""
-    scores = hooks.products(q, k, tile)
+    scores = hooks.products(*hooks.transform(q, k, tile), tile)
     for part in hooks.parts:
         if part.uses("bias"):
             distance = hooks.distances(tile)

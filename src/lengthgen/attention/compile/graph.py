@@ -12,8 +12,7 @@ from lengthgen.attention.compile.opaque import attend_opaquely
 from lengthgen.attention.encoding import parts_of
 from lengthgen.attention.hooks import repeat_heads
 from lengthgen.attention.layer import Call, Positions
-from lengthgen.attention.plan import AttentionPlan
-from lengthgen.attention.positions import check_per_token, with_levels
+from lengthgen.attention.plan import AttentionPlan, check_per_token, with_levels
 from lengthgen.attention.tile import Tile, Tokens
 from lengthgen.config.registry import built_in_kind
 

@@ -92,13 +92,7 @@ class _TiledCall:
 
     def _ranged(self) -> Iterator[Tensor]:
         """Yield the output of each tile whose queries share one range of keys."""
-        tabulated = bool(self.hooks.distance_biases) and self.plan.consecutive_ids
-        long = self.queries > self.tiling.rows
-        unmasked = self.plan.needs_no_mask and self.scorer.needs_no_mask(tabulated, long)
-        if tabulated:
-            self.scorer.tabulate(tiles.widest_range(self.plan, self.tiling.rows), self.q)
-            if unmasked:
-                self.scorer.join_tables(self.q, self.k, skip=long)
+        unmasked = self.scorer.prepare_ranges(self.q, self.k, self.plan, self.tiling.rows)
         cut = tiles.ranged_tiles(self.plan, self._row_limits(unmasked), self.tiling)
         # A fused tile that takes only views of q, k and v keeps nothing of its own for the backward pass.
         copies = self.hooks.transforms or self.k.shape[1] != self.heads or self.v.shape[3] != self.q.shape[3]

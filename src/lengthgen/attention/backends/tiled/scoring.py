@@ -11,10 +11,11 @@ from torch import Tensor
 from lengthgen.attention.backends.tiled import kernels
 from lengthgen.attention.backends.tiled.joined import SoftmaxPart, attend_joined
 from lengthgen.attention.backends.tiled.learned_bias import attend_learned
-from lengthgen.attention.backends.tiled.tiles import PlannedTile
+from lengthgen.attention.backends.tiled.tiles import PlannedTile, widest_range
 from lengthgen.attention.encoding import Encoding
 from lengthgen.attention.hooks import Hooks, needs_gradient, repeat_heads
 from lengthgen.attention.pattern import Region
+from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.precision import like, widen
 from lengthgen.attention.rows import attend_rows, rescore
 from lengthgen.attention.tile import Tile
@@ -39,28 +40,28 @@ class TileScorer:
         self._table_size = 0
         self._joined: kernels.DistanceBias | None = None
 
-    def needs_no_mask(self, tabulated: bool, long: bool) -> bool:
-        """Whether `attend_unmasked` can honour the hooks. `tabulated` says that distance biases come from a table."""
-        if self.hooks.pair_biases or self.hooks.needs_scores:
+    def prepare_ranges(self, q: Tensor, k: Tensor, plan: AttentionPlan, rows: int) -> bool:
+        """Tabulate the biases for tiles of about `rows` queries, and say whether `attend_unmasked` serves them."""
+        hooks = self.hooks
+        unmasked = plan.needs_no_mask and not (hooks.pair_biases or hooks.needs_scores)
+        if not hooks.distance_biases:
+            return unmasked
+        if not plan.consecutive_ids:  # only consecutive IDs give each diagonal one distance
             return False
-        if not self.hooks.distance_biases:
+        self._table_size = widest_range(plan, rows)
+        self._tables = {part: hooks.bias_table(part, self._table_size, q) for part in hooks.distance_biases}
+        # Skipping far keys, and the kernel for a learned table, pay only for a long input on a CPU.
+        long_on_cpu = self.on_cpu and q.shape[2] > rows
+        if unmasked and (long_on_cpu or not needs_gradient([], hooks.distance_biases)):
+            self._join_tables(q, k, skip=long_on_cpu)
             return True
-        # A learned table has a kernel of its own on a CPU, which pays only for a long input.
-        return tabulated and ((long and self.on_cpu) or not needs_gradient([], self.hooks.distance_biases))
+        return False
 
-    def tabulate(self, size: int, q: Tensor) -> None:
-        """Compute each distance bias once, for distances up to `size` - 1. The IDs must be consecutive."""
-        self._tables = {part: self.hooks.bias_table(part, size, q) for part in self.hooks.distance_biases}
-        self._table_size = size
-
-    def join_tables(self, q: Tensor, k: Tensor, skip: bool) -> None:
-        """Add the tables up into one bias for `attend_unmasked`, of which every tile gets a view.
-
-        With `skip`, also find the distance from which that bias silences every key, by the norms of `q` and `k`.
-        """
+    def _join_tables(self, q: Tensor, k: Tensor, skip: bool) -> None:
+        """Add the tables up into one bias. With `skip`, also find the distance from which it silences every key."""
         table = reduce(torch.add, self._tables.values())
         backward = self.backward or table.requires_grad
-        if skip and self.on_cpu and self.hooks.causal and not self.hooks.transforms:  # they may change the norms
+        if skip and self.hooks.causal and not self.hooks.transforms:  # a transform may change the norms of q and k
             self.reach = kernels.find_reach(q, k, table, self.hooks.scale, backward)
         if self.reach is not None and backward:  # a tile holds keys past the reach of its later queries
             table = table.where(torch.arange(table.shape[1]) <= torch.tensor(self.reach)[:, None], -math.inf)
@@ -107,7 +108,7 @@ class TileScorer:
         # The fused CPU kernel has no gradient for its mask. CUDA's reads outside its memory if the mask alone needs one
         # (PyTorch issue 148476).
         if bias.requires_grad and (self.on_cpu or not (q.requires_grad or k.requires_grad or v.requires_grad)):
-            return kernels.weigh(self._add_and_mask(hooks.scaled_products(q, k, tile), bias, visible), v)
+            return kernels.weigh(self._add_and_mask(hooks.products(q, k, tile), bias, visible), v)
         return self._fused(q, k, v, bias.where(visible, -math.inf))
 
     def _attend_with_line(self, q: Tensor, k: Tensor, v: Tensor, line: Tensor) -> Tensor:
@@ -150,7 +151,7 @@ class TileScorer:
 
     def _scores(self, q: Tensor, k: Tensor, tile: Tile, ahead: int | None, visible: Tensor | None) -> Tensor:
         """Write a tile's scores out, with every hook applied. `visible` is as for `rescore`."""
-        scores = self.hooks.products(q, k, tile)
+        scores = self.hooks.products(*self.hooks.transform(q, k, tile), tile)
         for part in self.hooks.parts:
             for bias in self._biases(part, tile, q, ahead):
                 scores = scores + bias

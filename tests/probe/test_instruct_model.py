@@ -8,10 +8,10 @@ from lengthgen.pretrained.answering import ContextReader, Request
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.pretrained.self_check import SelfCheck
-from lengthgen.probe.chat import frame_of
 from lengthgen.probe.passages import select
-from lengthgen.probe.quiz import PromptWriter
-from lengthgen.probe.tasks import quizzes
+from lengthgen.probe.quizzes.frame import frame_of
+from lengthgen.probe.quizzes.quiz import PromptWriter
+from lengthgen.probe.quizzes.tasks import task_quizzes
 
 pytestmark = pytest.mark.hub
 
@@ -31,10 +31,10 @@ def loaded():
 def test_it_answers_keys_with_a_code_and_not_in_prose(loaded):
     model, writer = loaded
     filler = select("sample", "text", writer.tokenizer, 1025, 8).documents[4][0].tokens.tolist()
-    _, quiz, _ = quizzes(writer, filler, 1024, 505, True)
+    _, quiz, _ = task_quizzes(writer, filler, 1024, 505, quick=False)
     asked, decode = quiz.questions[:8:2], writer.tokenizer.decode
     requests = [Request(writer.ending(one), len(writer.encode(" 12345")), lambda _: False) for one in asked]
-    context = writer.frame.head + quiz.context(writer.room(quiz.questions, 1024))
+    context = writer.frame.head + quiz.context(1024 - writer.overhead(quiz.questions))
     stock = EXTENSIONS.choose({"kind": "stock"}).build(8192, 8192)
     outputs = ContextReader(SelfCheck(model), []).ask(stock, context, requests, False).outputs
     assert [decode(output).strip().isdigit() for output in outputs] == [True] * 4
@@ -44,7 +44,7 @@ def test_it_answers_keys_with_a_code_and_not_in_prose(loaded):
 @pytest.mark.parametrize("trial", range(5))
 def test_an_answer_has_room_to_list_whole_lines(loaded, trial):
     _, writer = loaded
-    quiz = next(quizzes(writer, writer.encode(" so") * 1024, 1024, trial, False))
+    quiz = next(task_quizzes(writer, writer.encode(" so") * 1024, 1024, trial, quick=True))
     lines = writer.tokenizer.decode(quiz.context(1024)).split("\n")
     lists = [question for question in quiz.questions if len(question.references) > 1]
     assert [question.task for question in lists] == ["queries", "values", "variables"]

@@ -5,7 +5,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from lengthgen.probe import key_tokens
+from lengthgen.probe.measures import key_tokens
 from tests.support.probes import probe_values, random_document, run_probe, save_model
 from tests.support.tiny_models import byte_tokenizer, tiny
 

@@ -5,9 +5,10 @@ import json
 
 import pytest
 
-from lengthgen.probe.chat import frame_of
-from lengthgen.probe.questions import read_questions
-from lengthgen.probe.quiz import OWN, Question
+from lengthgen.config.registry import built_in_kind
+from lengthgen.probe.quizzes.frame import frame_of
+from lengthgen.probe.quizzes.questions import read_questions
+from lengthgen.probe.quizzes.quiz import USER_TASK, Question
 from tests.support.probes import probe_rows, probe_values, random_document, run_probe, save_model
 from tests.support.readers import TOKENIZER, read_by_rule
 from tests.support.tiny_models import CHAT, byte_tokenizer
@@ -15,7 +16,7 @@ from tests.support.tiny_models import CHAT, byte_tokenizer
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
 ASKED = ["--lengths", "1k,2k,4k", "--methods", "yarn,sinks", "--documents", 1, "--measure", "retrieval"]
-REACH = {"Method": 2048, "Yarn": 4096, "Sinks": 1024}
+REACH = {"stock": 2048, "yarn": 4096, "sinks": 1024}
 TASKS = ("keys", "queries", "values", "variables", "common_words")
 
 
@@ -29,7 +30,7 @@ def folder(tmp_path_factory):
 
 
 def probe(folder, out, monkeypatch, *more, model="base", **options):
-    prompts = read_by_rule(monkeypatch, lambda method: REACH[method.stored_as], **options)
+    prompts = read_by_rule(monkeypatch, lambda method: REACH[built_in_kind(method)], **options)
     return run_probe(folder / model, folder / "text.txt", out, *ASKED, *more), prompts
 
 
@@ -60,9 +61,9 @@ def test_flags_that_quick_makes_idle_are_pointed_out(folder, tmp_path):
     assert "the options of rerope have no effect" in run_probe(*asked, "rerope.window=8").err
 
 
-def test_a_task_that_fails_when_short_tells_nothing(folder, tmp_path, monkeypatch):
+def test_a_task_that_fails_when_short_is_left_out(folder, tmp_path, monkeypatch):
     (_, out, _), _ = probe(folder, tmp_path, monkeypatch, "--quick", fails=lambda ending: "variables" in ending)
-    assert "Telling nothing: The model fails these at 1,024 tokens already: variable tracking (0%)." in out
+    assert "Left out: The model fails these at 1,024 tokens already: variable tracking (0%)." in out
     assert {length for _, length in probe_values(tmp_path, "variables")} == {1024}
     assert effective(tmp_path)["yarn"] == 4096
 
@@ -103,7 +104,7 @@ def test_the_users_questions_are_placed_at_each_depth_and_length(folder, tmp_pat
     assert "tokens on your questions, by 3 questions" in out.splitlines()[0].partition("built-in")[0]
     assert "Of your 5 questions, it gets 1 wrong from the document alone, and 1 right without the document" in out
     with (tmp_path / "out/answers.csv").open() as sheet:
-        rows = [row for row in csv.DictReader(sheet) if (row["measure"], row["task"]) == ("recall", OWN)]
+        rows = [row for row in csv.DictReader(sheet) if (row["measure"], row["task"]) == ("recall", USER_TASK)]
     assert {row["question"] for row in rows} == {"line 1", "line 2", "line 3"}
     assert {row["length"] for row in rows if row["question"] == "line 3"} == {"2048", "4096"}
     found = {(r["length"], r["depth"]): r["score"] for r in rows if (r["method"], r["question"]) == ("sinks", "line 2")}
@@ -120,7 +121,7 @@ def test_other_text_does_not_give_an_answer_away(folder, tmp_path, monkeypatch):
     asked = ["--lengths", "1k,4k", "--methods", "stock", "--quick", "--documents", 1, "--measure", "loss"]
     file = write_questions(tmp_path / "q", [row])
     run_probe(folder / "base", tmp_path / "text.txt", tmp_path / "out", *asked, "--questions", file)
-    assert [probe_values(tmp_path / "out", OWN)["stock", length] for length in (1024, 4096)] == [1, 0]
+    assert [probe_values(tmp_path / "out", USER_TASK)["stock", length] for length in (1024, 4096)] == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +159,7 @@ def test_a_spreadsheet_of_questions_gives_the_same(folder, tmp_path, monkeypatch
         assert (
             probe(folder, tmp_path / f"out-{name}", monkeypatch, "--quick", "--questions", tmp_path / name)[0].code == 0
         )
-    assert probe_values(tmp_path / "out-a", OWN) == probe_values(tmp_path / "out-b", OWN) != {}
+    assert probe_values(tmp_path / "out-a", USER_TASK) == probe_values(tmp_path / "out-b", USER_TASK) != {}
 
 
 @pytest.mark.parametrize(
@@ -188,18 +189,18 @@ def test_bad_questions(folder, tmp_path, monkeypatch, rows, words):
         ("keys", ["48213"], " 482139.", 0, True),
         ("values", ["11111", "22222"], " 22222 and", 0.5, False),
         ("values", ["11111", "22222"], " 22222, 33333,", 0.5, True),
-        (OWN, ["Ada  King", "Lovelace"], "It is ADA\nKING.", 1, True),
-        (OWN, ["no"], "I do not know.", 0, False),
-        (OWN, ["北京"], "首都是北京市", 1, True),
-        (OWN, ["café"], "a cafe\u0301!", 1, True),
-        (OWN, ["$5"], "US$5!", 1, True),
-        (OWN, ["5"], "It is 2.5 or 5,000.", 0, False),
-        (OWN, ["2030"], " 203", 0, False),
-        (OWN, ["0"], "", 0, False),
-        (OWN, ["5"], "-5 or \u22125 it is", 0, False),
-        (OWN, ["1,000"], "1000 in all", 1, True),
-        (OWN, ["No"], "Yes, and there is no fee.", 0, False),
-        (OWN, ["No"], "The answer is no, not yes.", 1, True),
+        (USER_TASK, ["Ada  King", "Lovelace"], "It is ADA\nKING.", 1, True),
+        (USER_TASK, ["no"], "I do not know.", 0, False),
+        (USER_TASK, ["北京"], "首都是北京市", 1, True),
+        (USER_TASK, ["café"], "a cafe\u0301!", 1, True),
+        (USER_TASK, ["$5"], "US$5!", 1, True),
+        (USER_TASK, ["5"], "It is 2.5 or 5,000.", 0, False),
+        (USER_TASK, ["2030"], " 203", 0, False),
+        (USER_TASK, ["0"], "", 0, False),
+        (USER_TASK, ["5"], "-5 or \u22125 it is", 0, False),
+        (USER_TASK, ["1,000"], "1000 in all", 1, True),
+        (USER_TASK, ["No"], "Yes, and there is no fee.", 0, False),
+        (USER_TASK, ["No"], "The answer is no, not yes.", 1, True),
     ],
 )
 def test_how_an_answer_is_scored(task, references, output, score, is_answered):

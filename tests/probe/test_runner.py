@@ -12,14 +12,14 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.pretrained.self_check import SelfCheck
-from lengthgen.probe import tables, verdict
-from lengthgen.probe.results import ProbeResult
+from lengthgen.probe.report import tables
+from lengthgen.probe.report.choice import Findings
 from lengthgen.probe.runner import ProbeRunner
 from lengthgen.store.probe_folder import ProbeFolder
 from lengthgen.store.run_records import DiagnosisRecord
 from lengthgen.tasks import Sequences
 from tests.support.commands import command, snapshot
-from tests.support.probes import probe_values, random_document, run_probe, save_model
+from tests.support.probes import probe_values, random_document, read_probe, run_probe, save_model
 from tests.support.tiny_models import TRAINED, WITH_VISION, byte_tokenizer, tiny, tokens
 
 
@@ -61,7 +61,7 @@ def test_the_default_probe_screens_reports_and_resumes(texts, tmp_path):
     screened = {result["method"] for result in record["results"] if result["measure"] == "screening"}
     assert len(screened) == 11
     assert len(record["shown"]) == 5
-    screening = {name: ProbeResult.read(ProbeFolder(out)).loss(name, 1024, "screening") for name in screened}
+    screening = {name: read_probe(out).loss(name, 1024, "screening") for name in screened}
     assert min(screening.get(name, 99) for name in record["shown"]) == pytest.approx(min(screening.values()), abs=1e-5)
     assert record["chosen"] in record["shown"]
     for metric in ("passkey", "passkey_gain", "receptive_field", "resolution"):
@@ -115,7 +115,7 @@ def test_gpt2_gets_the_measurements_and_truncation(texts, tmp_path):
 def test_the_receptive_field_of_a_window(llama, texts, tmp_path):
     asked = ["window.size=4", "--methods", "window", "--lengths", 64, "--measure", "diagnostics"]
     assert run_probe(llama, texts, tmp_path, *asked).code == 0
-    (found,) = ProbeResult.read(ProbeFolder(tmp_path)).values(DiagnosisRecord, "diagnosis", "window", 64)
+    (found,) = read_probe(tmp_path).values(DiagnosisRecord, "diagnosis", "window", 64)
     assert found.theoretical_field == 7
     assert found.cumulative_gradient[6] == 1 > found.cumulative_gradient[5]
 
@@ -147,23 +147,18 @@ def test_another_probe_is_never_overwritten(llama, texts, tmp_path, blank_figure
     assert snapshot(out) == before
 
 
-@pytest.mark.parametrize("stores_devices", [True, False])
-def test_each_time_keeps_its_device_when_a_probe_moves(
-    stores_devices, llama, texts, tmp_path, monkeypatch, blank_figures
-):
+def test_each_time_keeps_its_device_when_a_probe_moves(llama, texts, tmp_path, monkeypatch, blank_figures):
     out, threads = tmp_path / "out", f"{torch.get_num_threads()} CPU threads"
 
     def costs_on(processor, methods):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": processor})
         assert run_probe(llama, texts, out, "--lengths", 64, "--measure", "loss", "--methods", methods).code == 0
-        table = tables.costs(ProbeResult.read(ProbeFolder(out)))
+        table = tables.costs(read_probe(out))
         return table.note, {row[0]: row[3].partition(" ")[2] for row in table.rows}
 
     first = costs_on("Slow", "linear,ntk")
     assert f"on Slow, {threads}." in first[0]
     assert first[1] == {"stock": "", "truncate": "", "linear": "", "ntk": ""}
-    for file in [] if stores_devices else (out / "measurements").iterdir():
-        file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "device"}))
     assert costs_on("Fast", "linear,ntk") == first  # nothing new was measured
     note, letters = costs_on("Fast", "linear,ntk,yarn")
     assert f"A is Slow, {threads}. B is Fast, {threads}." in note
@@ -195,7 +190,7 @@ def test_mpt_has_its_true_loss_past_the_limit_of_its_code(tmp_path, blank_figure
 def test_todays_models_are_probed_and_the_printed_code_runs(
     family, method, texts, tmp_path, monkeypatch, blank_figures
 ):
-    monkeypatch.setattr(verdict, "choose", lambda *_: method)
+    monkeypatch.setattr(Findings, "_choose", lambda *_: method)
     monkeypatch.chdir(tmp_path)
     folder = save_model(tmp_path / "my model", family)
     code, shown, err = run_probe(folder, texts, "out", "--lengths", 128, "--methods", method, "--documents", 1)

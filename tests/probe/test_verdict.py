@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from lengthgen.probe import verdict
-from lengthgen.probe.choice import Standing, best
-from lengthgen.probe.results import ProbeResult
+from lengthgen.probe.report import verdict
+from lengthgen.probe.report.choice import Findings, Standing, best
+from lengthgen.probe.report.results import ProbeResult
 from lengthgen.store.probe_folder import ProbeFolder
 from lengthgen.store.probe_records import ExtensionRecord
 from tests.support.pinned import STORED
@@ -16,11 +16,11 @@ BREAKS, HOLDS = [3.5, 3.0, 3.0, 7.0], [3.5, 3.0, 3.0, 3.0]
 FORGETS, RECALLS = [1, 1, 1, 0], [1, 1, 1, 1]
 
 
-def probe_of(losses, recall=None, own=0):
+def findings_of(losses, recall=None, own=0):
     """Four passages a cell, whose differences are steady to within 0.001, and the share of questions that is right."""
     results = [
         {"measure": "loss", "method": name, "length": length, "loss": loss + passage + (-1) ** passage * length / 2**18}
-        | {"bytes": 8, "positions": []}
+        | {"bytes": 8, "positions": [], "targets": []}
         for name, row in losses.items()
         for length, loss in zip(LENGTHS, row, strict=True)
         for passage in range(4)
@@ -40,12 +40,13 @@ def probe_of(losses, recall=None, own=0):
     ]
     stored = ProbeFolder(STORED / "probe-format-1").manifest()
     assert (stored.claimed, stored.trained, stored.reference) == (64, 64, 64)
-    results = [result | {"memory": None, "seconds": 1} for result in results]
-    return ProbeResult(replace(stored, lengths=list(LENGTHS), short=16, shown=list(losses), results=results), STORED)
+    results = [result | {"memory": None, "seconds": 1, "device": "cpu"} for result in results]
+    record = replace(stored, lengths=list(LENGTHS), short=16, shown=list(losses), results=results)
+    return Findings(ProbeResult(record, STORED))
 
 
 def verdict_on(losses, recall=None):
-    return dict(verdict.sentences(probe_of(losses, recall)))
+    return dict(verdict.sentences(findings_of(losses, recall)))
 
 
 def test_the_verdict_follows_from_the_losses():
@@ -91,9 +92,9 @@ def test_the_verdict_follows_from_the_losses():
 def test_the_choice_weighs_loss_recall_and_harm(stock, yarn, start):
     forgets = [*stock[1][:3], 0]
     methods = {"stock": stock, "truncate": (HOLDS, forgets), "yarn": yarn, "sinks": ([3.5, 3.0, 3.0, 2.98], forgets)}
-    probe = probe_of(*({name: both[part] for name, both in methods.items()} for part in (0, 1)))
-    assert dict(verdict.sentences(probe))["Best method"].startswith(start)
-    assert (verdict.usage(probe) == "") == start.startswith("No")
+    findings = findings_of(*({name: both[part] for name, both in methods.items()} for part in (0, 1)))
+    assert dict(verdict.sentences(findings))["Best method"].startswith(start)
+    assert (verdict.usage(findings) == "") == start.startswith("No")
 
 
 @pytest.mark.parametrize(("behind", "chosen"), [(8, "yarn"), (9, "rerope")])
@@ -104,8 +105,8 @@ def test_a_method_is_out_only_if_more_than_five_points_behind(behind, chosen):
 
 def test_a_few_questions_of_the_users_do_not_hide_a_clear_lead():
     losses, recall = dict.fromkeys(("stock", "truncate", "yarn"), HOLDS), {"stock": FORGETS, "truncate": FORGETS}
-    assert dict(verdict.sentences(probe_of(losses, recall | {"yarn": RECALLS}, own=4)))["Best method"][:5] == "yarn."
-    said = dict(verdict.sentences(probe_of(losses, recall | {"yarn": FORGETS}, own=4)))["Best method"]
+    assert dict(verdict.sentences(findings_of(losses, recall | {"yarn": RECALLS}, own=4)))["Best method"][:5] == "yarn."
+    said = dict(verdict.sentences(findings_of(losses, recall | {"yarn": FORGETS}, own=4)))["Best method"]
     assert "recalls 0% at 128 tokens, against 100% on short contexts, but it takes more questions" in said
 
 
@@ -124,9 +125,9 @@ def test_a_loss_above_truncations_is_not_called_a_gain(loss, words):
 
 
 def test_a_method_that_was_judged_at_each_inputs_length_is_used_so():
-    probe = probe_of({"stock": BREAKS, "truncate": HOLDS, "dynamic": [3.5, 3.0, 3.0, 2.0]})
-    probe.record.methods["dynamic"] = ExtensionRecord({"factor": 1.0}, True, True, None)
-    code = verdict.usage(probe)
+    findings = findings_of({"stock": BREAKS, "truncate": HOLDS, "dynamic": [3.5, 3.0, 3.0, 2.0]})
+    findings.probe.record.methods["dynamic"] = ExtensionRecord({"factor": 1.0}, True, True, None)
+    code = verdict.usage(findings)
     assert ('"dynamic", length=inputs["input_ids"].shape[1] + 64, factor=1.0' in code, "export" in code) == (
         True,
         False,

@@ -4,6 +4,8 @@ import csv
 import random
 
 from lengthgen.data.tokenizers import HFTokenizer
+from lengthgen.probe.report.results import ProbeResult
+from lengthgen.store.probe_folder import ProbeFolder
 from tests.support.commands import command
 from tests.support.tiny_models import byte_tokenizer, tiny
 
@@ -22,6 +24,11 @@ def save_model(folder, family, bos=False, template=None, **changes):
 
 def run_probe(model, text, out, *arguments):
     return command("probe", model, "--text", text, "--out", out, "--device", "cpu", *arguments)
+
+
+def read_probe(out):
+    folder = ProbeFolder(out)
+    return ProbeResult(folder.manifest(), folder.manifest_file)
 
 
 def probe_rows(out, metric):

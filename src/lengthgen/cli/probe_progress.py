@@ -3,15 +3,14 @@
 import time
 
 from lengthgen.cli.terminal import LINE_SECONDS, ProgressBars, duration
-from lengthgen.probe.runner import ProbeListener
 
 
-class ProbeProgress(ProgressBars, ProbeListener):
-    """Shows a probe's progress on standard error."""
+class ProbeProgress(ProgressBars):
+    """Shows a probe's progress on standard error, as the `ProbeListener` of its runner."""
 
     def begin(self, seconds: float, stored: int) -> None:
-        resuming = f"resuming with {stored:,} stored measurements; " * bool(stored)
-        self.notice(resuming + (f"this will take about {duration(seconds)}" if seconds else "nothing is left to do"))
+        outlook = f"this will take about {duration(seconds)}" if seconds else "nothing is left to do"
+        self.notice(f"resuming with {stored:,} stored measurements; {outlook}" if stored else outlook)
         self._bar = self._bars.add_task("probe", total=1, note="")
 
     def update(self, text: str, share: float, seconds_left: float) -> None:

@@ -17,89 +17,116 @@ def probe(
     model: str,
     /,
     *settings: str,
-    text: str = "sample",
-    field: str = "text",
+    text: str | None = None,
+    field: str | None = None,
     lengths: str | None = None,
     methods: str | None = None,
-    measure: str = "loss,retrieval,diagnostics",
-    documents: int = 6,
+    measure: str | None = None,
+    documents: int | None = None,
     targets: str | None = None,
-    trials: int = 1,
+    trials: int | None = None,
     train_length: str | None = None,
     out: Path | None = None,
     device: str = "auto",
-    dtype: str = "auto",
+    dtype: str | None = None,
     trust_code: bool = False,
     dry_run: bool = False,
     questions: Path | None = None,
     quick: bool = False,
-    template: Annotated[bool, Parameter(negative="--no-template")] = True,
+    template: Annotated[bool | None, Parameter(negative="--no-template")] = None,
     judge: str | None = None,
 ) -> None:
     """Measure the context that a Hugging Face model really uses, and which extension works. Run again, it resumes.
+
+    In a folder that holds a probe, that probe's settings take the place of the defaults.
 
     Args:
         model: A name on the hub, or a folder.
         settings: METHOD.OPTION=VALUE, such as self-extend.window=256.
         text: A text file, a JSON Lines file or a folder. By default the sample corpus.
-        field: The key that holds a document in JSON Lines.
+        field: The key that holds a document in JSON Lines. By default text.
         lengths: Separated by commas. By default from a quarter to 4 times the trained length.
         methods: Measure these in full. By default all are screened, and the best three measured.
-        measure: Any of loss, retrieval and diagnostics, separated by commas.
-        documents: Passages to report on, each from its own document if there are enough.
-        targets: Scored tokens a passage. By default an eighth of the trained length, at most 256.
-        trials: Sets of questions for each length. More narrow the interval of the effective length.
+        measure: Any of loss, retrieval and diagnostics, separated by commas. By default all.
+        documents: Passages to report on, each from its own document if there are enough. By default 6.
+        targets: Scored tokens per passage. By default an eighth of the trained length, at most 256.
+        trials: Sets of questions for each length, by default 1. More narrow the interval of the effective length.
         train_length: The tokens that the model was trained on. By default what its config claims.
         out: The probe's folder. By default out/probe-MODEL.
         device: auto, cpu, cuda, cuda:N or mps.
-        dtype: auto, fp32, bf16 or fp16. auto is bf16 on CUDA, and fp32 elsewhere.
+        dtype: auto, fp32, bf16 or fp16. The default, auto, is bf16 on CUDA, and fp32 elsewhere.
         trust_code: Run code that comes with the model.
         dry_run: Show the time that it would take, and stop.
         questions: A JSON Lines or CSV file of your own, with a document, a question and an answer in each row.
         quick: Give a first verdict, up to twice the trained length, from two passages and three methods.
-        template: Ask questions through the model's chat template, if it has one.
+        template: Ask questions through the model's chat template. By default if it has one.
         judge: A model with a longer context, which picks LongPPL's key tokens. By default the model itself.
     """
     from lengthgen.cli.probe_progress import ProbeProgress
     from lengthgen.config.options import merge, read_override
     from lengthgen.devices import find_devices, without_denormals
-    from lengthgen.probe.plan import ProbeOptions, ProbePlan
+    from lengthgen.probe.options import ProbeOptions
+    from lengthgen.probe.plan import ProbePlan
     from lengthgen.probe.runner import ProbeRunner
     from lengthgen.store.files import slug
     from lengthgen.store.probe_folder import ProbeFolder
 
     with under("--lengths"):
         lengths = lengths and ",".join(split_numbers(lengths))
-    listed = {"lengths": lengths, "methods": methods, "measure": measure}
-    options = ProbeOptions.read(
-        {key: value and [part.strip() for part in value.split(",") if part.strip()] for key, value in listed.items()}
-        | {"model": model, "text": text, "field": field, "documents": documents, "targets": targets, "trials": trials}
-        | {"train_length": train_length, "dtype": dtype, "trust_code": trust_code}
-        | {"questions": questions and questions.expanduser(), "quick": quick, "template": template, "judge": judge}
-        | {"settings": reduce(merge, map(read_override, settings), {})}
-    )
+    flags: dict[str, object] = {
+        "model": model,
+        "settings": reduce(merge, map(read_override, settings), {}),
+        "text": text,
+        "field": field,
+        "lengths": _split(lengths),
+        "methods": _split(methods),
+        "measure": _split(measure),
+        "documents": documents,
+        "targets": targets,
+        "trials": trials,
+        "train_length": train_length,
+        "dtype": dtype,
+        "trust_code": trust_code,
+        "questions": questions and str(questions),
+        "quick": quick,
+        "template": template,
+        "judge": judge,
+    }
+    options = ProbeOptions.read({key: value for key, value in flags.items() if value is not None})
     folder = ProbeFolder((out or Path("out") / f"probe-{slug(Path(model).name.lower())}").expanduser())
+    stored = folder.manifest() if folder.manifest_file.is_file() else None
     with without_denormals(), ProbeProgress() as display:
-        runner = ProbeRunner(ProbePlan(options, find_devices(device)[0]), folder, display)
+        runner = ProbeRunner(ProbePlan(options, find_devices(device)[0], stored), folder, display)
         if dry_run:
-            return runner.prepare()
+            runner.prepare()
+            return
         with folder.claimed():
             runner.prepare()
             runner.run()
     show_probe(folder)
 
 
-def show_probe(folder: "ProbeFolder") -> None:
-    from lengthgen.cli.terminal import show_table
-    from lengthgen.probe import tables, verdict
-    from lengthgen.probe.page import publish_probe
+def _split(listed: str | None) -> list[str] | None:
+    if listed is None:
+        return None
+    return [part.strip() for part in listed.split(",") if part.strip()]
 
-    probe = publish_probe(folder)
-    print(*(f"{heading}: {text}" for heading, text in verdict.sentences(probe)), sep="\n", end="\n\n")
-    if usage := verdict.usage(probe):
+
+def show_probe(folder: "ProbeFolder") -> None:
+    """Write a probe's report, and print its verdict and its main tables."""
+    from lengthgen.cli.terminal import show_table
+    from lengthgen.probe.report import tables, verdict
+    from lengthgen.probe.report.page import publish_probe
+
+    findings = publish_probe(folder)
+    for heading, text in verdict.sentences(findings):
+        print(f"{heading}: {text}")
+    print()
+    usage = verdict.usage(findings)
+    if usage:
         print(usage, end="\n\n")
-    retrievals = [tables.retrieval(probe, task) for task in tables.TASKS]
-    shown = [*tables.effective_lengths(probe), tables.losses(probe), tables.key_losses(probe), *retrievals]
-    for table in (*shown, tables.diagnoses(probe), tables.costs(probe)):
+    probe = findings.probe
+    shown = [*tables.effective_lengths(findings), tables.losses(probe), tables.key_losses(probe)]
+    for table in [*shown, *tables.pass_keys(probe), tables.diagnoses(probe), tables.costs(probe)]:
         show_table(table)
     print(f"Report: {folder.report}")

@@ -1,6 +1,7 @@
 """Picks the stretches of text that a probe scores. The choice depends on the documents' contents alone."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -13,8 +14,8 @@ from lengthgen.errors import InputError
 
 SCREENED = 2
 """Passages on which methods are chosen."""
-_CHARACTERS_A_TOKEN = 16
-"""A bound on the characters of a token, which limits what is held of one document."""
+_BYTES_PER_TOKEN = 16
+"""A bound on the bytes per token, which limits what is held of one document."""
 
 
 @dataclass
@@ -28,6 +29,10 @@ class Passage:
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.tokens.tobytes()).hexdigest()[:16]
+
+    def as_input(self, bos: list[int], length: int) -> np.ndarray:
+        """The passage's end as an input of `length` tokens, BOS included. One more follows, as the last target."""
+        return np.concatenate([np.array(bos, np.int64), self.tokens[-(length + 1 - len(bos)) :]])
 
 
 @dataclass
@@ -47,12 +52,15 @@ class PassageSelection:
     def split(self, wanted: int, screening: bool) -> tuple[list[Passage], list[Passage]]:
         """Split into passages to report on and others to choose methods on. Only a lone document serves both."""
         sources = self.documents if len(self.documents) > 1 else [[passage] for passage in self.documents[0]]
-        spare = min(SCREENED, max(len(sources) - wanted, len(sources) // 3, 1), len(sources) - 1) if screening else 0
+        spare = 0
+        if screening:  # take the documents that are left over, or else a third, but never all
+            spare = min(SCREENED, max(len(sources) - wanted, len(sources) // 3, 1), len(sources) - 1)
         cut = len(sources) - spare
         return _in_turns(sources[:cut])[:wanted], _in_turns(sources[cut:])[:SCREENED]
 
 
 def _in_turns(documents: list[list[Passage]]) -> list[Passage]:
+    """List every document's first passage, then every document's second, and so on."""
     return [passage for turn in zip_longest(*documents) for passage in turn if passage is not None]
 
 
@@ -60,23 +68,38 @@ def select(path: str, field: str, tokenizer: HFTokenizer, span: int, wanted: int
     """Pick the passages in one pass over the corpus, from the long enough documents with the lowest hashes."""
     skipped: list[str] = []
     recoded: list[str] = []
-    root, most = locate(path, Path()), wanted + SCREENED
+    root = locate(path, Path())
+    most = wanted + SCREENED
     kept: dict[int, list[Passage]] = {}
-    total = count = 0
+    ranks = 0  # their sum, which does not depend on the documents' order
+    has_text = False
     for pieces in read_documents(root, list_files(root, skipped), field, skipped, recoded):
-        content, start, size = hashlib.sha256(), [], 0
-        for piece in pieces:
-            content.update(data := piece.encode())
-            start += [piece] * (size < span * most * _CHARACTERS_A_TOKEN)
-            size += len(data)
-        rank = int.from_bytes(content.digest()[:8])
-        total, count = total + rank * bool(size), count + bool(size)
+        rank, size, start = _scan(pieces, span * most * _BYTES_PER_TOKEN)
+        if size:
+            ranks += rank
+            has_text = True
         if size < span or (len(kept) == most and rank >= max(kept)):
             continue
-        tokens, widths = tokenizer.encode("".join(start))
-        if parts := [slice(end - span, end) for end in range(span, len(tokens) + 1, span)[:most]]:
+        tokens, widths = tokenizer.encode(start)
+        parts = [slice(end - span, end) for end in range(span, len(tokens) + 1, span)[:most]]
+        if parts:
             kept[rank] = [Passage(tokens[part].astype(np.int64), widths[part].copy()) for part in parts]
             kept = dict(sorted(kept.items())[:most])
-    if not count:
-        raise InputError(f"{root} holds no text." + f" Skipped: {', '.join(skipped[:5])}." * bool(skipped))
-    return PassageSelection(list(kept.values()), f"{total % 2**64:016x}", file_notices(skipped, recoded))
+    if not has_text:
+        hint = f" Skipped: {', '.join(skipped[:5])}." if skipped else ""
+        raise InputError(f"{root} holds no text.{hint}")
+    return PassageSelection(list(kept.values()), f"{ranks % 2**64:016x}", file_notices(skipped, recoded))
+
+
+def _scan(pieces: Iterable[str], enough: int) -> tuple[int, int, str]:
+    """Return a document's hash, its size in bytes, and its start, up to the piece that reaches `enough` bytes."""
+    content = hashlib.sha256()
+    start = []
+    size = 0
+    for piece in pieces:
+        if size < enough:
+            start.append(piece)
+        data = piece.encode()
+        content.update(data)
+        size += len(data)
+    return int.from_bytes(content.digest()[:8]), size, "".join(start)

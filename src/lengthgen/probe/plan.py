@@ -1,16 +1,13 @@
-"""Settles what a probe will measure: its lengths, methods and passages."""
+"""Settles what a probe will measure: its model, lengths, methods and passages."""
 
 import hashlib
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import torch
-from pydantic import Field
-
-from lengthgen.config.spec import Length, Lengths, Spec, as_list
+from lengthgen.config.spec import as_list
 from lengthgen.data.documents import locate
 from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.devices import require_memory
@@ -20,12 +17,10 @@ from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.methods import EXTENSIONS, ExtensionMethod
 from lengthgen.pretrained.model_info import UnsupportedError, causal_model, claimed_length, table_rows
 from lengthgen.pretrained.self_check import SelfCheck
-from lengthgen.probe.chat import frame_of, leading_tokens
-from lengthgen.probe.cost import hardware
-from lengthgen.probe.key_tokens import Judge
+from lengthgen.probe.options import ProbeOptions
 from lengthgen.probe.passages import PassageSelection, select
-from lengthgen.probe.questions import read_questions
-from lengthgen.probe.scorer import PassageScorer
+from lengthgen.probe.quizzes.frame import frame_of, leading_tokens
+from lengthgen.probe.quizzes.questions import read_questions
 from lengthgen.store.probe_records import ExtensionRecord, ProbeIdentity, ProbeManifest
 from lengthgen.version import __version__
 
@@ -38,212 +33,265 @@ _MOST_TARGETS = 256
 _WITHOUT_EFFECT = ("transformers_version", "architectures", "dtype", "use_cache", "id2label", "label2id")
 
 
-class ProbeOptions(Spec):
-    """The flags of `lengthgen probe`."""
+@dataclass
+class Judge:
+    """The unchanged model that decides which tokens are key."""
 
-    model: str
-    text: str
-    field: str
-    lengths: Lengths | None
-    methods: list[str] | None
-    measure: Annotated[list[Literal["loss", "retrieval", "diagnostics"]], Field(min_length=1)]
-    documents: Annotated[int, Field(ge=1, le=10_000)]
-    targets: Length | None
-    trials: Annotated[int, Field(ge=1, le=1000)]
-    train_length: Annotated[Length, Field(ge=8)] | None
-    dtype: Literal["auto", "fp32", "bf16", "fp16"]
-    trust_code: bool
-    questions: Path | None = None
-    judge: str | None = None
-    template: bool = True
-    quick: bool = False
-    settings: dict[str, Any]
-    """By method, the options that replace its defaults."""
+    check: SelfCheck
+    tokenizer: HFTokenizer
+    bos: list[int]
+    trained: int
+    fingerprint: str
+    """Empty if the judge is the probed model itself."""
 
 
 class ProbePlan:
-    """Loads and checks the model, and settles the lengths, the methods and the passages of a probe."""
+    """Loads and checks the model, and settles the lengths, the methods and the passages of a probe.
 
-    def __init__(self, options: ProbeOptions, device: str) -> None:
-        fewer = {"documents": min(options.documents, _QUICK_PASSAGES)}
-        self.options = options = options.model_copy(update=fewer) if options.quick else options
+    `stored` is the manifest of the probe's folder, if it has one. Its values fill what the options leave open.
+    """
+
+    def __init__(self, options: ProbeOptions, device: str, stored: ProbeManifest | None) -> None:
+        self.options = options.inheriting(stored.options) if stored else options
+        self.device = device
+        self.stored = stored
         self.notes: list[str] = []
+        self._check_input()  # before a download
+        questions = self.options.questions
+        self.documents = read_questions(Path(questions).expanduser(), self.notes) if questions else []
+        self._load_model()
+        self.judge = self._load_judge()
+
+        self._wanted_passages = self.options.documents
+        if self.options.quick:
+            self._wanted_passages = min(self._wanted_passages, _QUICK_PASSAGES)
+        self.lengths, selection = self._find_text()
+        self.longest = self.lengths[-1]
+        self.reference = min(self.trained, self.longest)
+        """The length that short inputs and truncation are measured at."""
+        self.targets = self._count_targets()
+        self._usual_methods = self.options.candidates or list(QUICK_METHODS if self.options.quick else EXTENSIONS.kinds)
+        self.methods = self._find_methods()
+        self.extensions = [name for name in self.methods if name not in BASELINES]
+        self._split_passages(selection)
+        self.identity = ProbeIdentity(_fingerprint(self.model), self.dtype, selection.corpus, self._model_settings())
+        self._check_memory()
+
+    def _check_input(self) -> None:
+        options = self.options
         if options.quick and options.measure == ["diagnostics"]:
             raise InputError("--quick leaves out the diagnostics, so nothing would be measured")
         for name in [*(options.methods or []), *options.settings]:
-            with under(name if name in EXTENSIONS.kinds else "methods"):
-                self._choose(name)
+            if name not in EXTENSIONS.kinds:
+                raise InputError(f'unknown method "{name}". {suggest(name, EXTENSIONS.kinds)}', "methods")
+            given = options.settings.get(name, {})
+            if not isinstance(given, dict) or "kind" in given:
+                raise InputError("name one of its options, as in self-extend.window=256", name)
+            with under(name):
+                EXTENSIONS.choose({"kind": name} | given)
         require_extra("transformers", "hf", "a pretrained model")
-        locate(options.text, Path())  # before a download
-        self.documents = [] if options.questions is None else read_questions(options.questions, self.notes)
-        self.dtype = options.dtype.replace("auto", "bf16" if device.startswith("cuda") else "fp32")
-        self.model, tokenizer = load_pretrained(options.model, device, self.dtype, options.trust_code)
+        locate(options.text, Path())
+
+    def _load_model(self) -> None:
+        options = self.options
+        self.dtype: str = options.dtype
+        if self.dtype == "auto":
+            self.dtype = "bf16" if self.device.startswith("cuda") else "fp32"
+        self.model, tokenizer = load_pretrained(options.model, self.device, self.dtype, options.trust_code)
+        self.config = self.model.config.get_text_config()
         self.check = SelfCheck(causal_model(self.model))
         self.claimed = claimed_length(self.model.config)
-        if (trained := options.train_length or self.claimed) is None:
+        trained = options.train_length or self.claimed
+        if trained is None:
             raise InputError(f"the config of {options.model} gives no trained length. Pass --train-length.")
         self.trained = trained
         try:
-            _ = self.check.stock
+            _ = self.check.stock  # reading it runs the check
         except UnsupportedError as error:
             raise InputError(f"{options.model} cannot be probed: {error}") from error
-        self._read_tokenizer(tokenizer)
-        self.judge, self.judge_identity = self._find_judge(device)
 
-        self.lengths, selection = self._find_text()
-        self.reference = min(self.trained, self.lengths[-1])
-        """The length that short inputs and truncation are measured at."""
-        self.scorer.targets = options.targets or min(_MOST_TARGETS, max(self.reference // 8, 1), self.lengths[0])
-        if self.scorer.targets > min(self.lengths[0], self.trained):
-            raise InputError(f"{self.scorer.targets:,} targets do not fit in {min(self.lengths[0], trained):,} tokens")
-        self.methods = self._find_methods()
-        self.candidates = [name for name in self.methods if name not in BASELINES]
-        choosing = len(self.candidates) > 1 and (options.methods is None or "loss" in options.measure)
-        self.passages, self.screened = selection.split(options.documents, choosing and not options.quick)
-        if (
-            max(part.tokens.max() for part in self.passages + self.screened)
-            >= self.model.config.get_text_config().vocab_size
-        ):
-            raise InputError(f"the tokenizer of {options.model} gives tokens that the model does not have")
-        self._describe_text(selection)
-        self.identity = ProbeIdentity(_fingerprint(self.model), self.dtype, selection.corpus, self._model_settings())
-        self.device = device
-        self._check_memory()
-
-    def _read_tokenizer(self, tokenizer: Any) -> None:
-        self.frame, bos = frame_of(tokenizer, self.options.template), leading_tokens(tokenizer)
+        self.frame = frame_of(tokenizer, options.template)
+        self.bos = leading_tokens(tokenizer)
         ends = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
-        self.ends = [end for end in (*as_list(ends), tokenizer.eos_token_id) if end is not None]
-        """The tokens that end an answer."""
+        self.end_tokens = [end for end in (*as_list(ends), tokenizer.eos_token_id) if end is not None]
         # Last, since it sets the tokenizer to read special tokens as plain text.
-        plain = HFTokenizer(tokenizer.backend_tokenizer)
-        self.scorer = PassageScorer(plain, bos, 0, self.frame if self.frame.is_chat else None)
+        self.tokenizer = HFTokenizer(tokenizer.backend_tokenizer)
+
+    def _load_judge(self) -> Judge:
+        name = self.options.judge
+        if name is None:
+            return Judge(self.check, self.tokenizer, self.bos, self.trained, "")
+        model, tokenizer = load_pretrained(name, self.device, self.dtype, self.options.trust_code)
+        trained = claimed_length(model.config)
+        if trained is None:
+            raise InputError(f"the config of {name} gives no trained length", "judge")
+        bos = leading_tokens(tokenizer)
+        check = SelfCheck(causal_model(model))
+        return Judge(check, HFTokenizer(tokenizer.backend_tokenizer), bos, trained, _fingerprint(check.model))
 
     def _model_settings(self) -> dict[str, Any]:
-        """What can change a result while the weights stay the same."""
-        table = json.loads(self.model.config.get_text_config().to_json_string(use_diff=False))
+        """The settings of the model that can change a result while its weights stay the same."""
+        table = json.loads(self.config.to_json_string(use_diff=False))
         kept = {key: value for key, value in table.items() if key not in _WITHOUT_EFFECT and not key.startswith("_")}
-        return kept | {"eos_token_id": self.ends}
-
-    def _find_judge(self, device: str) -> tuple[Judge, str]:
-        """The model that picks the key tokens, with a digest of its weights if it is another."""
-        if self.options.judge is None:
-            return Judge(self.check, self.scorer.tokenizer, self.scorer.bos, self.trained), ""
-        judge = Judge.load(self.options.judge, device, self.dtype, self.options.trust_code)
-        return judge, _fingerprint(judge.check.model)
-
-    def _choose(self, name: str) -> Any:
-        if name not in EXTENSIONS.kinds:
-            raise InputError(f'unknown method "{name}". {suggest(name, EXTENSIONS.kinds)}')
-        if not isinstance(given := self.options.settings.get(name, {}), dict) or "kind" in given:
-            raise InputError("name one of its options, as in self-extend.window=256")
-        return EXTENSIONS.choose({"kind": name} | given)
+        return kept | {"eos_token_id": self.end_tokens}
 
     def _find_text(self) -> tuple[list[int], PassageSelection]:
-        options = self.options
+        """Settle the lengths, and select the passages for the longest."""
+        text, lengths = self.options.text, self.options.lengths
+        if lengths is not None:
+            selection = self._select(lengths[-1])
+            if not selection:
+                raise InputError(f"no document in {text} is as long as the test length of {lengths[-1]:,} tokens")
+            if self.stored and _short_documents_note(lengths[-1]) in self.stored.notes:
+                self.notes.append(_short_documents_note(lengths[-1]))
+            return lengths, selection
 
-        def passages(length: int) -> PassageSelection:
-            span = self.scorer.span(length)
-            return select(options.text, options.field, self.scorer.tokenizer, span, options.documents)
-
-        if options.lengths is not None:
-            if not (selection := passages(longest := max(options.lengths))):
-                raise InputError(f"no document in {options.text} is as long as the test length of {longest:,} tokens")
-            return sorted(set(options.lengths)), selection
-        doublings = 3 if options.quick else 4
+        doublings = 3 if self.options.quick else 4
         longest = wanted = (self.trained << doublings) // 4
-        while len(selection := passages(longest)) < min(_FEWEST_PASSAGES, options.documents):
-            if (longest := longest // 2) < 32:
-                raise InputError(f"the documents in {options.text} are too short to probe with")
+        selection = self._select(longest)
+        while len(selection) < min(_FEWEST_PASSAGES, self._wanted_passages):
+            longest //= 2
+            if longest < 32:
+                raise InputError(f"the documents in {text} are too short to probe with")
+            selection = self._select(longest)
         if longest < wanted:
-            self.notes.append(f"the documents are too short for lengths above {longest:,}; --text takes longer ones")
+            self.notes.append(_short_documents_note(longest))
         return sorted({max(longest >> step, 2) for step in range(doublings + 1)}), selection
 
-    def _find_methods(self) -> dict[str, ExtensionMethod]:
-        """Build the methods to measure, in a fixed order.
+    def _select(self, length: int) -> PassageSelection:
+        span = length + 1 - len(self.bos)  # a length counts BOS, and the last target follows it
+        return select(self.options.text, self.options.field, self.tokenizer, span, self._wanted_passages)
 
-        One that does not apply is an error if it was asked for, and a note otherwise.
+    def _count_targets(self) -> int:
+        targets = self.options.targets or min(_MOST_TARGETS, max(self.reference // 8, 1), self.lengths[0])
+        room = min(self.lengths[0], self.trained)
+        if targets > room:
+            raise InputError(f"{targets:,} targets do not fit in {room:,} tokens")
+        return targets
+
+    def _find_methods(self) -> dict[str, ExtensionMethod]:
+        """Build the methods to measure, in the registry's order.
+
+        A method that does not apply to the model is an error if it was asked for, and a note otherwise.
         """
-        asked, longest = self.options.methods, self.lengths[-1]
-        usual = QUICK_METHODS if self.options.quick else EXTENSIONS.kinds
-        wanted = asked or (usual if longest > self.trained else ())
-        methods, left_out = {}, dict[str, list[str]]()
-        for name in (name for name in EXTENSIONS.kinds if name in wanted or name in BASELINES):
-            with under(name):
-                choice = self._choose(name)
-                if name == "truncate" and "first" not in choice.config.model_fields_set:
-                    choice = replace(choice, config=choice.config.model_copy(update={"first": len(self.scorer.bos)}))
-                method = choice.build(self.trained, longest)
+        asked = self.options.methods
+        wanted = asked or (self._usual_methods if self.longest > self.trained else [])
+        methods = {}
+        names_by_reason: dict[str, list[str]] = {}
+        for name in EXTENSIONS.kinds:
+            if name not in (*BASELINES, *wanted):
+                continue
+            method = self._build(name)
             try:
                 if name not in BASELINES:
                     try_out(method, self.check)
+                reason = redundancy(method, self.model)
             except UnsupportedError as error:
                 if asked:
                     raise InputError(f'"{name}" cannot be applied to {self.options.model}: {error}') from error
-                left_out.setdefault(str(error), []).append(name)
-                continue
-            if reason := redundancy(method, self.model):
-                left_out.setdefault(reason, []).append(name)
+                reason = str(error)
+            if reason:
+                names_by_reason.setdefault(reason, []).append(name)
             if asked or not reason:
                 methods[name] = method
+
         verb = "no effect from" if asked else "left out"
-        self.notes += [f"{verb} {', '.join(names)}: {reason}" for reason, names in left_out.items()]
-        if idle := [name for name in self.options.settings if name not in methods]:
-            self.notes.append(f"the options of {', '.join(idle)} have no effect, since it is not measured")
-        size, first = methods["truncate"].kept() or (0, 0)
-        if size - first < self.scorer.targets - 1:
-            raise InputError(f"keeps fewer tokens than the {self.scorer.targets:,} targets", "truncate.size")
+        self.notes += [f"{verb} {', '.join(names)}: {reason}" for reason, names in names_by_reason.items()]
+        unused = [name for name in self.options.settings if name not in methods]
+        if unused:
+            self.notes.append(f"the options of {', '.join(unused)} have no effect, since it is not measured")
+        truncation = methods["truncate"].config
+        if truncation.size - truncation.first < self.targets - 1:
+            raise InputError(f"keeps fewer tokens than the {self.targets:,} targets", "truncate.size")
         return methods
 
-    def _describe_text(self, selection: PassageSelection) -> None:
+    def _build(self, name: str) -> ExtensionMethod:
+        with under(name):
+            choice = EXTENSIONS.choose({"kind": name} | self.options.settings.get(name, {}))
+            # A method's defaults are derived from the two lengths and from its other options, so the folder's
+            # values hold only while those are the same.
+            stored = self.stored
+            if (
+                stored
+                and name in stored.methods
+                and (stored.trained, stored.lengths[-1]) == (self.trained, self.longest)
+            ):
+                recorded = stored.methods[name].settings
+                if choice.config.model_dump(exclude_unset=True).items() <= recorded.items():
+                    choice = EXTENSIONS.choose({"kind": name} | recorded)
+            if name == "truncate" and "first" not in choice.config.model_fields_set:
+                choice = replace(choice, config=choice.config.model_copy(update={"first": len(self.bos)}))
+            return choice.build(self.trained, self.longest)
+
+    def _split_passages(self, selection: PassageSelection) -> None:
+        options = self.options
+        will_choose = len(self.extensions) > 1 and (options.methods is None or "loss" in options.measure)
+        self.passages, self.screening_passages = selection.split(
+            self._wanted_passages, will_choose and not options.quick
+        )
+        used = self.passages + self.screening_passages
+        if max(passage.tokens.max() for passage in used) >= self.config.vocab_size:
+            raise InputError(f"the tokenizer of {options.model} gives tokens that the model does not have")
         self.notes += selection.notices
-        if len(self.passages) < self.options.documents:
-            self.notes.append(f"there is text to report on {len(self.passages)} of {self.options.documents} passages")
-        if len(selection.documents) < len(self.passages) + len(self.screened):
+        if len(self.passages) < self._wanted_passages:
+            self.notes.append(f"there is text to report on {len(self.passages)} of {self._wanted_passages} passages")
+        if len(selection.documents) < len(used):
             self.notes.append("some passages come from the same document, so the intervals may be too narrow")
 
     def _check_memory(self) -> None:
-        config, longest = self.model.config.get_text_config(), self.lengths[-1]
-        size = 8 * longest * config.hidden_size * self.model.get_input_embeddings().weight.element_size()
+        size = 8 * self.longest * self.config.hidden_size * self.model.get_input_embeddings().weight.element_size()
         if not table_rows(self.model):  # a model with a table never reads past it
-            require_memory(size, f"{longest:,} tokens", self.device)
+            require_memory(size, f"{self.longest:,} tokens", self.device)
+
+    @property
+    def picks_finalists(self) -> bool:
+        """Whether the screening decides which methods are measured in full."""
+        return self.options.methods is None and bool(self.screening_passages)
 
     def shown(self) -> list[str]:
         """The methods that may appear in the results. Truncation is always measured, as the baseline."""
-        asked = self.options.methods or (self.methods if self.lengths[-1] > self.trained else ())
+        asked = self.options.methods or (self.methods if self.longest > self.trained else ())
         return [name for name in self.methods if name in asked or name == "stock"]
 
-    def manifest(self) -> ProbeManifest:
+    def manifest(self, hardware: str, short: int | None) -> ProbeManifest:
         """The record of a probe that has no results yet."""
+        resolved = {
+            "lengths": self.lengths,
+            "targets": self.targets,
+            "train_length": self.trained,
+            "dtype": self.dtype,
+            "candidates": self._usual_methods,
+        }
         return ProbeManifest(
             model=self.options.model,
             architecture=type(self.model).__name__,
             identity=self.identity,
+            options=self.options.model_dump(exclude={"model", "settings", "trust_code"}) | resolved,
             text=self.options.text,
             claimed=self.claimed,
             trained=self.trained,
             lengths=self.lengths,
             reference=self.reference,
-            targets=self.scorer.targets,
-            methods={name: self._record(name) for name in self.methods},
+            targets=self.targets,
+            methods={name: self._record(method) for name, method in self.methods.items()},
             notes=self.notes,
             versions={"lengthgen": __version__} | {name: version(name) for name in ("torch", "transformers")},
-            device=hardware(torch.device(self.device)),
+            device=self.stored.device if self.stored else hardware,
+            short=short,
             chat=self.frame.is_chat,
             judge=self.options.judge,
         )
 
-    def _record(self, name: str) -> ExtensionRecord:
-        method = self.methods[name]
+    def _record(self, method: ExtensionMethod) -> ExtensionRecord:
+        follows_length = method.for_input(1) is not method
         entry = None if method.scaling() is None else self.check.rotary.entry(method)
-        # transformers' dynamic scaling starts at the length in the config, whatever it is told.
-        usable = self.trained == self.claimed or method.for_input(1) is method
-        return ExtensionRecord(
-            settings=method.config.model_dump(),
-            sees_all=method.sees_all,
-            follows_length=method.for_input(1) is not method,
-            rope_parameters=entry if usable else None,
-        )
+        if follows_length and self.trained != self.claimed:
+            entry = None  # transformers' dynamic scaling starts at the length in the config, whatever it is told
+        return ExtensionRecord(method.config.model_dump(), method.sees_all, follows_length, entry)
+
+
+def _short_documents_note(longest: int) -> str:
+    return f"the documents are too short for lengths above {longest:,}; --text takes longer ones"
 
 
 def _fingerprint(model: Any) -> str:

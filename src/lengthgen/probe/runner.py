@@ -1,169 +1,243 @@
 """Screens the methods, measures the best few in full, and stores each measurement as it comes."""
 
 import math
+import mmap
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
+from threading import Event, Thread
+from typing import Protocol
 
 import torch
 
+from lengthgen.devices import name_of
 from lengthgen.errors import InputError, OutOfRangeError
-from lengthgen.probe.choice import Standing, choose, ranked
-from lengthgen.probe.cost import measure_cost
+from lengthgen.probe.measures.base import PlannedMeasurement
+from lengthgen.probe.measures.diagnosis import DiagnosisMeasure
+from lengthgen.probe.measures.key_tokens import KeyTokenMeasure
+from lengthgen.probe.measures.loss import LossMeasure
+from lengthgen.probe.measures.recall import RecallMeasure
 from lengthgen.probe.plan import BASELINES, ProbePlan
-from lengthgen.probe.recall import Telling, find_telling
-from lengthgen.probe.recall_schedule import RecallSchedule
-from lengthgen.probe.results import ProbeResult
-from lengthgen.probe.schedule import PlannedMeasurement, ProbeSchedule
+from lengthgen.probe.quizzes.quiz import InformativeQuestions
+from lengthgen.probe.report.choice import Findings, Standing, ranked
+from lengthgen.probe.report.results import ProbeResult
 from lengthgen.store.probe_folder import ProbeFolder
-from lengthgen.store.probe_records import Answer, LossValues, Measurement, OutOfRange, RecallValues
+from lengthgen.store.probe_records import Answer, Cost, LossValues, Measurement, OutOfRange, RecallValues, Values
 from lengthgen.store.records import dump_record
 
 _FINALISTS = 3
 _TIMED_TOKENS = 1024
-_PARTS = {"weights": "another model", "dtype": "another dtype", "corpus": "other text"}
+_OTHER_IDENTITY = {"weights": "another model", "dtype": "another dtype", "corpus": "other text"}
+_STATM = Path("/proc/self/statm")
+_SAMPLE_SECONDS = 0.02
+
+_Work = list[PlannedMeasurement]
 
 
-class ProbeListener:
-    """Receives a probe's progress. This base class ignores all of it."""
+class ProbeListener(Protocol):
+    """Receives a probe's progress."""
 
-    def notice(self, text: str) -> None:
-        pass
+    def notice(self, text: str) -> None: ...
 
     def begin(self, seconds: float, stored: int) -> None:
         """Learn how long the probe should take, and how many measurements are stored already."""
 
-    def update(self, text: str, share: float, seconds_left: float) -> None:
-        pass
+    def update(self, text: str, share: float, seconds_left: float) -> None: ...
 
 
 class ProbeRunner:
     """Takes the measurements that a probe's folder lacks, and ranks the methods."""
 
     def __init__(self, plan: ProbePlan, folder: ProbeFolder, listener: ProbeListener) -> None:
-        self.plan, self.folder, self.listener = plan, folder, listener
-        self.schedule = ProbeSchedule(plan)
-        self.recall = RecallSchedule(plan, self.schedule)
-        self._flops_done = self._seconds_done = 0.0
-        self._pace = (0.0, 1.0)
-        """Seconds and flops of a trial pass, which the estimate starts from."""
+        self.plan = plan
+        self.folder = folder
+        self.listener = listener
+        self.device = torch.device(plan.device)
+        self.loss = LossMeasure(plan)
+        self.recall = RecallMeasure(plan)
+        self.key_tokens = KeyTokenMeasure(plan)
+        self.diagnosis = DiagnosisMeasure(plan)
+        self._flops_done = 0.0
+        # The pace behind the estimate of time. It starts from a trial pass, and takes in every measurement.
+        self._timed_seconds = 0.0
+        self._timed_flops = 1.0
 
     def prepare(self) -> None:
         """Check the folder and estimate the time. Nothing is written."""
         self.folder.refuse_if_foreign()
         if self.folder.manifest_file.exists():
-            stored, wanted = vars(self.folder.manifest().identity), vars(self.plan.identity)
-            if part := next((part for part in _PARTS if stored[part] != wanted[part]), None):
-                raise InputError(f"{self.folder.path} holds a probe of {_PARTS[part]}. Choose another --out.")
-            if key := next((key for key, old in stored["config"].items() if wanted["config"].get(key, old) != old), ""):
-                raise InputError(
-                    f"{self.folder.path} holds a probe of a model with another {key}. Choose another --out."
-                )
+            self._refuse_another_probe()
         for note in self.plan.notes:
             self.listener.notice(note)
-        controls = self.recall.controls()
-        telling = None if self._missing(controls) else self._telling(controls)
-        screening = self._screening(telling)
+        controls = list(self.recall.controls())
+        informative = None if self._missing(controls) else self._informative(controls)
+        screening = self._screening(informative)
         ranking = None if self._missing(screening) else self._rank(screening)
-        work = controls + screening + self._in_full(self._finalists(ranking), telling)
-        if missing := self._missing(work):
+        work = controls + screening + self._in_full(self._finalists(ranking), informative)
+        missing = self._missing(work)
+        if missing:
             self._time_a_pass()
-        stored_count = len({self.folder.measurement_file(item.settings) for item in work}) - len(missing)
-        self.listener.begin(self._seconds(sum(item.flops for item in missing)), stored_count)
+        stored = len(self._distinct(work)) - len(missing)
+        self.listener.begin(self._seconds(sum(item.flops for item in missing)), stored)
+
+    def _refuse_another_probe(self) -> None:
+        stored, wanted = self.folder.manifest().identity, self.plan.identity
+        others = [words for part, words in _OTHER_IDENTITY.items() if getattr(stored, part) != getattr(wanted, part)]
+        # Only the settings that both have are compared, since transformers adds new ones.
+        changed = [key for key, value in stored.config.items() if wanted.config.get(key, value) != value]
+        others += [f"a model with another {key}" for key in changed]
+        if others:
+            raise InputError(f"{self.folder.path} holds a probe of {others[0]}. Choose another --out.")
 
     def run(self) -> None:
-        manifest = replace(self.plan.manifest(), short=self.recall.short or None)
-        if self.folder.manifest_file.exists():
-            manifest = replace(manifest, device=self.folder.manifest().device)
-        else:
-            self.folder.write_manifest(manifest)
-        controls, guessed = self.recall.controls(), self._finalists(None)
+        manifest = self.plan.manifest(_hardware(self.device), self.recall.short)
+        # A finished probe keeps its results until this one has its own. Either way the manifest is written first,
+        # in today's format, so that an older release refuses the folder before a measurement is renamed.
+        stored = self.folder.manifest() if self.folder.manifest_file.exists() else None
+        self.folder.write_manifest(stored if stored and stored.results is not None else manifest)
+
+        controls = list(self.recall.controls())
+        guessed = self._finalists(None)
         self._measure(controls, later=self._screening(None) + self._in_full(guessed, None))
-        screening = self._screening(telling := self._telling(controls))
-        self._measure(screening, later=self._in_full(guessed, telling))
-        names = self._finalists(self._rank(screening))
-        self._measure(work := self._in_full(names, telling), later=[])
-        results = [dump_record(item.place) | self._read(item).dump() for item in controls + screening + work]
-        probe = ProbeResult(manifest := replace(manifest, shown=names, results=results), self.folder.manifest_file)
-        self.folder.write_manifest(replace(manifest, chosen=choose(probe)))
+        informative = self._informative(controls)
+        screening = self._screening(informative)
+        self._measure(screening, later=self._in_full(guessed, informative))
+        finalists = self._finalists(self._rank(screening))
+        in_full = self._in_full(finalists, informative)
+        self._measure(in_full, later=[])
 
-    def _screening(self, telling: Telling | None) -> list[PlannedMeasurement]:
-        return self.schedule.screening() + self.recall.screening(telling)
+        work = controls + screening + in_full
+        results = [dump_record(item.place) | self.folder.measurement(item.settings).dump() for item in work]
+        manifest = replace(manifest, shown=finalists, results=results)
+        chosen = Findings(ProbeResult(manifest, self.folder.manifest_file)).chosen
+        self.folder.write_manifest(replace(manifest, chosen=chosen))
 
-    def _in_full(self, names: list[str], telling: Telling | None) -> list[PlannedMeasurement]:
-        return self.schedule.in_full(names) + self.recall.in_full(names, telling)
+    def _screening(self, informative: InformativeQuestions | None) -> _Work:
+        return [*self.loss.screening(), *self.recall.screening(informative)]
 
-    def _answers(self, work: list[PlannedMeasurement], measure: str, method: str) -> list[Answer]:
-        found = (
-            self._read(item).values for item in work if (item.place.measure, item.place.method) == (measure, method)
-        )
-        return [answer for values in found if isinstance(values, RecallValues) for answer in values.answers]
+    def _in_full(self, names: list[str], informative: InformativeQuestions | None) -> _Work:
+        on_passages = [*self.key_tokens.in_full(), *self.loss.in_full(names), *self.diagnosis.in_full(names)]
+        return [*on_passages, *self.recall.in_full(names, informative)]
 
-    def _telling(self, controls: list[PlannedMeasurement]) -> Telling:
-        return find_telling(*(self._answers(controls, measure, "stock") for measure in ("short", "unaided")))
+    def _values(self, work: _Work, measure: str, method: str) -> list[Values]:
+        items = [item for item in work if item.place.measure == measure and item.place.method == method]
+        return [self.folder.measurement(item.settings).values for item in items]
 
-    def _rank(self, screening: list[PlannedMeasurement]) -> list[str]:
-        losses: dict[str, list[float]] = {name: [] for name in self.plan.candidates}
-        for item in (item for item in screening if item.place.measure == "screening"):
-            values = self._read(item).values
-            losses[item.place.method].append(values.comparable_loss if isinstance(values, LossValues) else math.inf)
-        # Of two that tie, the one that leaves short inputs alone comes first.
-        shortest, methods, standings = self.plan.lengths[0], self.plan.methods, {}
-        for name in sorted(losses, key=lambda name: not methods[name].for_input(shortest).leaves_alone(shortest)):
+    def _answers(self, work: _Work, measure: str, method: str) -> list[Answer]:
+        answered = [values for values in self._values(work, measure, method) if isinstance(values, RecallValues)]
+        return [answer for values in answered for answer in values.answers]
+
+    def _informative(self, controls: _Work) -> InformativeQuestions:
+        short = self._answers(controls, "short", "stock")
+        return InformativeQuestions.find(short, self._answers(controls, "unaided", "stock"))
+
+    def _rank(self, screening: _Work) -> list[str]:
+        def changes_short_inputs(name: str) -> bool:
+            shortest = self.plan.lengths[0]
+            return not self.plan.methods[name].for_input(shortest).leaves_alone(shortest)
+
+        standings = {}
+        for name in sorted(self.plan.extensions, key=changes_short_inputs):  # the first wins a tie
+            found = self._values(screening, "screening", name)
+            losses = [values.comparable_loss if isinstance(values, LossValues) else math.inf for values in found]
             scores = [answer.score for answer in self._answers(screening, "screened_recall", name)]
-            standings[name] = Standing(fmean(losses[name] or [0]), fmean(scores or [0]))
+            standings[name] = Standing(fmean(losses or [0]), fmean(scores or [0]))
         return ranked(standings)
 
     def _finalists(self, ranking: list[str] | None) -> list[str]:
-        """Pick the best few methods, with at least one that sees the whole input. With no ranking yet, guess."""
-        plan, shown = self.plan, self.plan.shown()
-        if plan.options.methods is not None or not plan.screened:
+        """Pick the best few methods, with at least one that sees the whole input."""
+        plan = self.plan
+        shown = plan.shown()
+        if not plan.picks_finalists:
             return shown
-        ranking = ranking or sorted(plan.candidates, key=lambda name: plan.methods[name].sees_all)[3:] or shown
-        far = [name for name in ranking if plan.methods[name].sees_all][:1]
-        best = list(dict.fromkeys(ranking[:1] + far + ranking))[:_FINALISTS]
+        if not ranking:  # a guess, for the estimate of time: most of the windows lose
+            ranking = sorted(plan.extensions, key=lambda name: plan.methods[name].sees_all)[3:] or shown
+        seeing_all = [name for name in ranking if plan.methods[name].sees_all]
+        best = list(dict.fromkeys(ranking[:1] + seeing_all[:1] + ranking))[:_FINALISTS]
         return [name for name in shown if name in (*BASELINES, *best)]
 
-    def _read(self, item: PlannedMeasurement) -> Measurement:
-        return self.folder.measurement(item.settings)
+    def _distinct(self, work: _Work) -> _Work:
+        """Keep the first of the measurements that share a file."""
+        by_file: dict[Path, PlannedMeasurement] = {}
+        for item in work:
+            by_file.setdefault(self.folder.measurement_file(item.settings), item)
+        return list(by_file.values())
 
-    def _missing(self, work: list[PlannedMeasurement]) -> list[PlannedMeasurement]:
-        distinct = {self.folder.measurement_file(item.settings): item for item in reversed(work)}
-        return [item for file, item in reversed(distinct.items()) if not self._is_stored(item)]
-
-    def _is_stored(self, item: PlannedMeasurement) -> bool:
-        try:
-            values = self._read(item).values
-        except (FileNotFoundError, InputError):  # a damaged one is measured again
-            return False
-        # So is a loss that lacks those of its targets, which the key tokens need.
-        return item.place.measure != "loss" or not isinstance(values, LossValues) or bool(values.targets)
+    def _missing(self, work: _Work) -> _Work:
+        return [item for item in self._distinct(work) if not self.folder.has_measurement(item.settings)]
 
     def _time_a_pass(self) -> None:
-        length = min(max(_TIMED_TOKENS, self.plan.scorer.targets), self.plan.reference)
-        trial = self.schedule.loss("loss", "stock", length, self.plan.passages[0])
-        for _ in range(2):  # the first warms up
-            with measure_cost(torch.device(self.plan.device)) as cost:
-                trial.run()
-        self._pace = (cost.seconds, trial.flops)
+        length = min(max(_TIMED_TOKENS, self.plan.targets), self.plan.reference)
+        trial = self.loss.measurement("loss", "stock", length, self.plan.passages[0])
+        trial.run()  # to warm up
+        with _metered(self.device) as cost:
+            trial.run()
+        self._timed_seconds = cost.seconds
+        self._timed_flops = trial.flops
 
     def _seconds(self, flops: float) -> float:
-        return flops * (self._pace[0] + self._seconds_done) / (self._pace[1] + self._flops_done)
+        return flops * self._timed_seconds / self._timed_flops
 
-    def _measure(self, work: list[PlannedMeasurement], later: list[PlannedMeasurement]) -> None:
-        work = self._missing(work)
-        left = sum(item.flops for item in work + self._missing(later))
+    def _measure(self, work: _Work, later: _Work) -> None:
+        """Take and store what is missing of `work`. `later` only counts toward the estimate of time."""
         for item in work:
-            text = "{measure}: {method} at {length:,}".format(**vars(item.place))
-            self.listener.update(text, self._flops_done / max(self._flops_done + left, 1), self._seconds(left))
-            with measure_cost(torch.device(self.plan.device)) as cost:
-                try:
-                    values = item.run()
-                except OutOfRangeError as error:
-                    values = OutOfRange(str(error))
-                except (MemoryError, RuntimeError) as error:
-                    if isinstance(error, RuntimeError) and "memory" not in str(error).lower():
-                        raise
-                    raise InputError(f"out of memory ({text}). Test shorter lengths, or use --dtype bf16.") from None
+            self.folder.migrate_measurement(item.settings)
+        missing = self._missing(work)
+        left = sum(item.flops for item in missing + self._missing(later))
+        for item in missing:
+            title = f"{item.place.measure}: {item.place.method} at {item.place.length:,}"
+            self.listener.update(title, self._flops_done / max(self._flops_done + left, 1), self._seconds(left))
+            with _metered(self.device) as cost:
+                values = _take(item, title)
             self.folder.write_measurement(item.settings, Measurement(values, cost))
-            self._flops_done, self._seconds_done = self._flops_done + item.flops, self._seconds_done + cost.seconds
+            self._timed_seconds += cost.seconds
+            self._timed_flops += item.flops
+            self._flops_done += item.flops
             left -= item.flops
+
+
+def _take(item: PlannedMeasurement, title: str) -> Values:
+    try:
+        return item.run()
+    except OutOfRangeError as error:
+        return OutOfRange(str(error))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "memory" not in str(error).lower():
+            raise
+        raise InputError(f"out of memory ({title}). Test shorter lengths, or use --dtype bf16.") from None
+
+
+def _hardware(device: torch.device) -> str:
+    """Name what a time depends on: the processor, and the number of threads."""
+    name = torch.cpu.get_capabilities().get("cpu_name") if device.type == "cpu" else None
+    return f"{name or name_of(device)}, {torch.get_num_threads()} CPU threads"
+
+
+@contextmanager
+def _metered(device: torch.device) -> Iterator[Cost]:
+    """Yield a `Cost`, and fill in the time and the peak of memory of the block when it ends."""
+    cost = Cost(None, 0.0, _hardware(device))
+    done = Event()
+
+    def sample_memory() -> None:  # the system's own peak is that of the whole process, so the block's is sampled
+        while device.type == "cpu" and _STATM.exists():
+            cost.memory = max(cost.memory or 0, int(_STATM.read_text().split()[1]) * mmap.PAGESIZE)
+            if done.wait(_SAMPLE_SECONDS):
+                return
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    sampler = Thread(target=sample_memory, daemon=True)
+    started = time.perf_counter()
+    sampler.start()
+    try:
+        yield cost
+    finally:
+        cost.seconds = time.perf_counter() - started
+        done.set()
+        sampler.join()
+    if device.type == "cuda":
+        cost.memory = torch.cuda.max_memory_allocated(device)

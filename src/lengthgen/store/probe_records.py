@@ -1,12 +1,18 @@
 """The records that a probe stores: its measurements, and its manifest, probe.json."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from lengthgen.store.records import dump_record, load_record, optional
+from lengthgen.store.records import dump_record, load_record
 from lengthgen.store.run_records import DiagnosisRecord, PositionBin
+
+RecallKind = Literal["short", "unaided", "recall", "screened_recall"]
+"""`short` asks on a short context and `unaided` on none. Both are controls of `recall`."""
+PassKeyKind = Literal["retrieval", "control"]
+"""`control` is the prompt of `retrieval` without its needles."""
+LossKind = Literal["screening", "loss"]
 
 
 @dataclass
@@ -17,8 +23,8 @@ class LossValues:
     bytes: int
     """The bytes of text that the targets cover."""
     positions: list[PositionBin]
-    targets: list[float] = optional(list)
-    """The loss on each."""
+    targets: list[float]
+    """The loss on each target."""
 
     @property
     def comparable_loss(self) -> float:
@@ -27,7 +33,7 @@ class LossValues:
 
 
 @dataclass
-class RetrievalValues:
+class PassKeyValues:
     """For each question of one prompt, whether the model's answer is right, and the right answer's log-probability."""
 
     right: list[bool]
@@ -36,7 +42,7 @@ class RetrievalValues:
 
 @dataclass
 class Answer:
-    """What greedy decoding wrote for one question, and the share of the references in that."""
+    """What greedy decoding wrote for one question, and the share of the references in that output."""
 
     task: str
     label: str
@@ -51,13 +57,13 @@ class RecallValues:
 
     answers: list[Answer]
     step_seconds: float
-    """The median time for one token of an answer, or 0 if none had a second token."""
+    """The median time per token of an answer, or 0 if no answer had a second token."""
     cache_bytes: int
 
 
 @dataclass
 class KeyTokens:
-    """For each target of one passage, whether the judge needs far context for it."""
+    """For each target of one passage, whether the judge needs far context to predict it."""
 
     is_key: list[bool]
 
@@ -69,18 +75,17 @@ class OutOfRange:
     out_of_range: str
 
 
-Values = LossValues | RetrievalValues | RecallValues | KeyTokens | DiagnosisRecord | OutOfRange
+Values = LossValues | PassKeyValues | RecallValues | KeyTokens | DiagnosisRecord | OutOfRange
 
 
 @dataclass
 class Cost:
-    """What one measurement took."""
+    """The memory and the time that one measurement took, and the device that took it."""
 
     memory: int | None
     """The peak in bytes, on the GPU or of the whole process. It is None where the system hides it."""
     seconds: float
-    device: str = optional(str)
-    """Where it was taken. If this is empty, that is the manifest's device."""
+    device: str
 
 
 @dataclass
@@ -102,24 +107,12 @@ class Measurement:
 class Placement:
     """Where a measurement belongs in the report. One measurement may serve several methods."""
 
-    measure: Literal[
-        "screening",
-        "loss",
-        "retrieval",
-        "control",
-        "diagnosis",
-        "key_tokens",
-        "short",
-        "unaided",
-        "recall",
-        "screened_recall",
-    ]
-    """`short` and `unaided` are the controls of `recall`, and `control` is that of `retrieval`."""
+    measure: LossKind | RecallKind | PassKeyKind | Literal["diagnosis", "key_tokens"]
     method: str
     length: int
-    task: str = optional(str)
-    trial: int | None = optional()
-    depths: list[int] = optional(list)
+    task: str = ""
+    trial: int | None = None
+    depths: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -129,8 +122,8 @@ class ProbeIdentity:
     weights: str
     dtype: str
     corpus: str
-    config: dict[str, Any] = optional(dict)
-    """The model's settings. Only those that both probes have are compared, since transformers adds new ones."""
+    config: dict[str, Any]
+    """The model's settings."""
 
 
 @dataclass
@@ -140,7 +133,7 @@ class ExtensionRecord:
     settings: dict[str, Any]
     sees_all: bool
     follows_length: bool
-    """Its settings follow each input's own length."""
+    """The method's settings follow each input's own length."""
     rope_parameters: dict[str, Any] | None
     """The config entry with which transformers does the same by itself, if there is one."""
 
@@ -152,6 +145,8 @@ class ProbeManifest:
     model: str
     architecture: str
     identity: ProbeIdentity
+    options: dict[str, Any]
+    """The resolved value of each flag. The methods' own options are under `methods`."""
     text: str
     claimed: int | None
     """The trained length that the model's config gives."""
@@ -165,13 +160,13 @@ class ProbeManifest:
     versions: dict[str, str]
     device: str
     """Where the probe began."""
-    short: int | None = optional()
+    short: int | None
     """The length at which the built-in tasks get their short score."""
-    chat: bool = optional(bool)
+    chat: bool
     """Whether questions were asked through the model's chat template."""
-    judge: str | None = optional()
-    """The model that picked the key tokens, if it was another."""
-    shown: list[str] = optional(list)
+    judge: str | None
+    """The model that picked the key tokens, if that was not the probed model."""
+    shown: list[str] = field(default_factory=list)
     chosen: str | None = None
-    results: list[dict[str, Any]] | None = optional()
+    results: list[dict[str, Any]] | None = None
     """Each `Placement` with its `Measurement`, as one flat table."""

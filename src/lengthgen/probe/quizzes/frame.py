@@ -13,7 +13,7 @@ _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Frame(NamedTuple):
-    """What stands before a user's words, and what stands between those and the answer."""
+    """The tokens before a user's words, and the tokens between those words and the answer."""
 
     head: list[int]
     tail: list[int]
@@ -25,12 +25,13 @@ class Frame(NamedTuple):
 
 def leading_tokens(tokenizer: Any) -> list[int]:
     """The tokens that start every input: BOS if the tokenizer adds it, and otherwise none."""
-    plain, whole = (tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
+    plain = tokenizer.encode("a", add_special_tokens=False)
+    whole = tokenizer.encode("a", add_special_tokens=True)
     return whole[:1] if whole[:1] != plain[:1] else []
 
 
 def frame_of(tokenizer: Any, use_template: bool) -> Frame:
-    """A model that can think before it answers is asked not to, since an answer has room for a few tokens only."""
+    """Find a model's frame. A model that can think first is asked not to, since an answer has only a few tokens."""
     if not (use_template and tokenizer.chat_template):
         return Frame(leading_tokens(tokenizer), [])
     try:

@@ -1,0 +1,267 @@
+"""Measures recall by quizzes: the built-in tasks, the user's questions and the pass keys."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from statistics import median
+
+import numpy as np
+
+from lengthgen.errors import InputError
+from lengthgen.pretrained.answering import ContextReader, Request
+from lengthgen.pretrained.methods import ExtensionMethod
+from lengthgen.probe.measures.base import Measure, PlannedMeasurement, predict, settings_of, tokens_kept, truncated
+from lengthgen.probe.passages import Passage
+from lengthgen.probe.plan import ProbePlan
+from lengthgen.probe.quizzes import questions, tasks
+from lengthgen.probe.quizzes.frame import Frame
+from lengthgen.probe.quizzes.pass_keys import PASS_KEY_TASKS, PassKeyQuiz, pass_key_quizzes
+from lengthgen.probe.quizzes.quiz import USER_TASK, InformativeQuestions, PromptWriter, Question, Quiz
+from lengthgen.store.probe_records import Answer, PassKeyKind, PassKeyValues, Placement, RecallKind, RecallValues
+
+_LONGEST_SHORT = 1024
+_SCREENING_TRIAL = 1000
+"""No reported trial has this number."""
+# Rough costs, for the estimate of time alone.
+_TOKENS_PER_DECODING_STEP = 100
+_STEPS_PER_ANSWER = 5
+_NESTED_SHARE = 0.6
+
+_Schedule = list[tuple[Quiz | PassKeyQuiz, list[int]]]
+"""Each quiz with the lengths at which it is asked."""
+
+
+class RecallMeasure(Measure):
+    """Asks the quizzes of a probe.
+
+    The controls show which questions are `informative`, and the later stages ask only those. Until the controls are
+    measured that is None, and all questions count.
+    """
+
+    def __init__(self, plan: ProbePlan) -> None:
+        super().__init__(plan)
+        self.writer = PromptWriter(plan.tokenizer, plan.frame)
+        self.pass_key_writer = PromptWriter(plan.tokenizer, plan.frame if plan.frame.is_chat else Frame(plan.bos, []))
+        self.reader = ContextReader(plan.check, plan.end_tokens)
+        self.schedule: _Schedule = []
+        self.short: int | None = None
+        """The length at which the built-in tasks get their short score."""
+        self.task_quizzes: list[Quiz] = []
+        self.documents: list[questions.Document] = []
+        if "retrieval" in plan.options.measure:
+            if not plan.options.quick:
+                self._schedule_pass_keys()
+            self._schedule_tasks()
+        self._schedule_documents()
+
+    def _schedule_pass_keys(self) -> None:
+        """Schedule each pass key at one length inside the trained one, as a control, and at all past it that fit."""
+        plan = self.plan
+        inside = [length for length in plan.lengths if length <= plan.trained]
+        lengths = [max(inside, default=plan.trained), *plan.lengths[len(inside) :]]
+        for task in PASS_KEY_TASKS:
+            sample = pass_key_quizzes(task, 0)[0]
+            fitting = [length for length in lengths if self._fits(sample, length)]
+            if not self._fits(replace(sample, hidden=()), plan.methods["truncate"].config.size):
+                fitting = []
+            too_short = ", ".join(str(length) for length in lengths if length not in fitting)
+            if too_short:
+                plan.notes.append(f"no {task} test at {too_short} tokens: its needles do not fit")
+            if fitting:
+                for trial in range(plan.options.trials):
+                    self.schedule += [(quiz, fitting) for quiz in pass_key_quizzes(task, trial)]
+        if not self.schedule and plan.options.measure == ["retrieval"] and not plan.documents:
+            raise InputError(f"{plan.notes[-1]}. Test longer lengths.")
+
+    def _fits(self, quiz: PassKeyQuiz, length: int) -> bool:
+        # With room to spare, since other trials' numbers may take more tokens.
+        return quiz.fixed_tokens(self.pass_key_writer) <= length * 7 // 8 + len(self.plan.bos)
+
+    def _schedule_tasks(self) -> None:
+        """Take as the short length the first in which any built-in task fits, and schedule the tasks past it."""
+        plan = self.plan
+        inside = [length for length in plan.lengths if length <= plan.trained]
+        for short in sorted({min(plan.lengths[0], plan.reference, _LONGEST_SHORT), *inside, plan.reference}):
+            for trial in range(plan.options.trials):
+                filler = self._passage(trial).tokens.tolist()
+                self.task_quizzes += tasks.task_quizzes(self.writer, filler, short, trial, plan.options.quick)
+            if self.task_quizzes:
+                break
+        else:
+            plan.notes.append(f"no task of recall fits in {plan.reference:,} tokens")
+            return
+        self.short = short
+        longer = [length for length in plan.lengths if length > short]
+        self.schedule += [(quiz, longer) for quiz in self.task_quizzes]
+
+        asked = {question.task for quiz in self.task_quizzes for question in quiz.questions}
+        not_wanted = {USER_TASK, "common_words"} if plan.options.quick else {USER_TASK}
+        missing = [title for task, title in tasks.TASKS.items() if task not in asked | not_wanted]
+        if missing:
+            plan.notes.append(f"no test of {', '.join(missing)}: it does not fit in {short:,} tokens")
+
+    def _schedule_documents(self) -> None:
+        """Schedule the user's documents that fit in the longest length, at each depth."""
+        plan = self.plan
+        too_long, past_trained = [], []
+        for document in plan.documents:
+            if not document.fits(self.writer, plan.longest):
+                too_long.append(document.label)
+                continue
+            self.documents.append(document)
+            if not document.fits(self.writer, plan.trained):
+                past_trained.append(document.label)
+        if past_trained:
+            plan.notes.append(
+                f"the document of {_first_few(past_trained)} passes the trained length. A question counts only if the "
+                "stock model can answer it from its document alone, so give the part that holds the answer"
+            )
+        if too_long:
+            note = f"the document of {_first_few(too_long)} does not fit in {plan.longest:,} tokens"
+            note += " with its question and answer"
+            if not self.documents:
+                raise InputError(f"{note}. Test longer lengths.", "questions")
+            plan.notes.append(f"{note}, and is left out")
+
+        depths = questions.DEPTHS[:1] if plan.options.quick else questions.DEPTHS
+        for number, document in enumerate(self.documents):
+            filler = questions.without_answers(self.writer, document, self._passage(number).tokens.tolist())
+            self.schedule += [(quiz, plan.lengths) for quiz in document.quizzes(self.writer, filler, depths)]
+
+    def _passage(self, number: int) -> Passage:
+        return self.plan.passages[number % len(self.plan.passages)]
+
+    def controls(self) -> Iterator[PlannedMeasurement]:
+        """The stock model's answers on short contexts, and its answers to the user's questions without a document."""
+        yield from self._short("stock")
+        for document in self.documents:
+            yield from self._on_text("unaided", "stock", document.questions, [])
+
+    def screening(self, informative: InformativeQuestions | None) -> Iterator[PlannedMeasurement]:
+        plan = self.plan
+        if not plan.picks_finalists or self.short is None:
+            return
+        filler = plan.screening_passages[0].tokens.tolist()
+        for quiz in tasks.task_quizzes(self.writer, filler, self.short, _SCREENING_TRIAL, quick=True):
+            # This trial's questions had no control of their own, so they are picked by task.
+            asked = [each for each in quiz.questions if informative is None or each.task in informative.tasks]
+            for name in plan.extensions:
+                yield from self._decoded("screened_recall", name, quiz, plan.longest, asked)
+
+    def in_full(self, names: list[str], informative: InformativeQuestions | None) -> Iterator[PlannedMeasurement]:
+        for name in dict.fromkeys([*names, "truncate"]):
+            if name != "stock":
+                yield from self._short(name)
+            for quiz, lengths in self.schedule:
+                if isinstance(quiz, Quiz):
+                    asked = [each for each in quiz.questions if informative is None or each.label in informative.labels]
+                    for length in lengths:
+                        yield from self._decoded("recall", name, quiz, length, asked)
+                elif name in names:  # no verdict compares pass keys with a truncation that is not shown
+                    for length in lengths:
+                        yield self._forced("retrieval", name, quiz, length)
+                        yield self._forced("control", name, quiz.without_needles(), length)
+
+    def _short(self, name: str) -> Iterator[PlannedMeasurement]:
+        if self.short is not None:
+            for quiz in self.task_quizzes:
+                yield from self._decoded("short", name, quiz, self.short, quiz.questions)
+        for document in self.documents:
+            yield from self._on_text("short", name, document.questions, self.writer.encode(document.text))
+
+    def _on_text(
+        self, kind: RecallKind, name: str, asked: list[Question], text: list[int]
+    ) -> Iterator[PlannedMeasurement]:
+        """Ask about a text as it is, with no other text around it."""
+        length = len(text) + self.writer.overhead(asked)
+        return self._decoded(kind, name, Quiz("", asked, lambda _: text), length, asked)
+
+    def _decoded(
+        self, kind: RecallKind, name: str, quiz: Quiz, length: int, asked: list[Question]
+    ) -> Iterator[PlannedMeasurement]:
+        """Yield the measurement that decodes a quiz's answers, unless nothing is asked or the quiz does not fit."""
+        if not asked:
+            return
+        overhead = self.writer.overhead(quiz.questions)
+        text = quiz.context(length - overhead)
+        if text is None:
+            return
+        method = self.in_effect(name, length)
+        room = tokens_kept(method, length) - overhead
+        if method.kept():
+            method = self.plan.methods["stock"]  # truncation is applied to the text instead
+
+        def write_context() -> list[int]:
+            """Truncation cuts the start of the text. The template, the question and its answer stay whole."""
+            text = quiz.context(length - overhead) or []  # written again, so that the schedule holds no context
+            return self.plan.frame.head + text[max(len(text) - room, 0) :]
+
+        context_digest = hashlib.sha256(np.array(write_context(), "<i8").data).hexdigest()
+        settings = settings_of("recall", method, context=context_digest, questions=list(map(self._wording, asked)))
+        read = min(len(text), room) + overhead
+        passes = _NESTED_SHARE if quiz.nested else 1
+        passes += len(asked) * _STEPS_PER_ANSWER * _TOKENS_PER_DECODING_STEP / read
+        place = Placement(kind, name, length, quiz.name, depths=[] if quiz.depth is None else [quiz.depth])
+        keep_cache = quiz.nested and length < self.plan.longest
+        run = partial(self._decode, method, write_context, asked, keep_cache)
+        yield PlannedMeasurement(place, settings, passes * self.flops(method, read), run)
+
+    def _wording(self, question: Question) -> dict[str, object]:
+        return {
+            "task": question.task,
+            "label": question.label,
+            "ending": self.writer.ending(question),
+            "budget": self.writer.budget(question),
+            "references": question.references,
+        }
+
+    def _decode(
+        self, method: ExtensionMethod, write_context: Callable[[], list[int]], asked: list[Question], keep_cache: bool
+    ) -> RecallValues:
+        decode = self.plan.tokenizer.decode
+
+        def is_done(question: Question, output: list[int]) -> bool:
+            text = decode(output)  # a base model goes on with other text after its answer
+            return question.is_answered(text) or (not self.plan.frame.is_chat and "\n" in text.lstrip())
+
+        requests = [Request(self.writer.ending(one), self.writer.budget(one), partial(is_done, one)) for one in asked]
+        replies = self.reader.ask(method, write_context(), requests, keep_cache)
+        texts = map(decode, replies.outputs)
+        answers = [Answer(one.task, one.label, one.score(text), text) for one, text in zip(asked, texts, strict=True)]
+        return RecallValues(answers, median(replies.step_seconds or [0.0]), replies.cache_bytes)
+
+    def _forced(self, kind: PassKeyKind, name: str, quiz: PassKeyQuiz, length: int) -> PlannedMeasurement:
+        """The measurement that feeds a pass key's answers to the model, and takes their log-probabilities."""
+        place = Placement(kind, name, length, quiz.task, quiz.trial, quiz.depths)
+        method = self.in_effect(name, length)
+        passage = self._passage(quiz.trial)
+        settings = settings_of(
+            "pass_key",
+            method,
+            length=length,
+            passage=passage.digest,
+            hidden=[(needle.answer, needle.depth) for needle in quiz.hidden],
+            asked=[needle.answer for needle in quiz.asked],
+            head=self.pass_key_writer.frame.head,
+            tail=self.pass_key_writer.frame.tail,
+        )
+        run = partial(self._force, method, quiz, passage, length)
+        return PlannedMeasurement(place, settings, self.flops(method, length), run)
+
+    def _force(self, method: ExtensionMethod, quiz: PassKeyQuiz, passage: Passage, length: int) -> PassKeyValues:
+        prompt, answers = quiz.write(self.pass_key_writer, passage.tokens, length + 1)
+        tokens = truncated(method, prompt)
+        scored = np.zeros(len(tokens) - 1, bool)
+        for answer in answers:
+            scored[answer] = True
+        losses, guesses = predict(self.predictor(method), tokens, scored)
+        return PassKeyValues(
+            right=[bool((guesses[answer] == tokens[answer]).all()) for answer in answers],
+            log_probability=[-float(losses[answer].sum()) for answer in answers],
+        )
+
+
+def _first_few(labels: list[str]) -> str:
+    named = ", ".join(labels[:5])
+    return f"{named} and {len(labels) - 5:,} more" if len(labels) > 5 else named

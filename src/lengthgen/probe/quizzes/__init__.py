@@ -1,0 +1,1 @@
+"""The contexts and the questions by which a probe measures recall."""

@@ -1,0 +1,144 @@
+"""A context with the questions about it, and the rule by which an answer is scored."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple, Self
+
+from lengthgen.data.tokenizers import HFTokenizer
+from lengthgen.probe.quizzes.frame import Frame
+from lengthgen.store.probe_records import Answer
+
+USER_TASK = "questions"
+"""The task of the user's own questions."""
+_LEAST_SHORT_SCORE = 0.5
+_NUMBER = re.compile(r"[0-9]{3,}(?=[^0-9])")
+"""A whole number, unless it may be that of an item in a list."""
+_LETTER = r"[^\W_\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
+"""A digit, or a letter of a script that sets its words apart."""
+_THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))")
+_YES_OR_NO = re.compile(r"\b(?:yes|no|true|false)\b")
+
+
+@dataclass(frozen=True)
+class Question:
+    """What is asked, and the references that a right answer holds."""
+
+    task: str
+    label: str
+    """Names the question at every length."""
+    text: str
+    lead: str
+    """The start of the answer, which the model is given."""
+    references: tuple[str, ...]
+    spare: int
+    """The tokens that an answer may take beyond those of the references."""
+
+    def score(self, output: str) -> float:
+        """The share of the references in an answer. A user's references are alternatives, so one is enough."""
+        if self.task == USER_TASK:
+            return float(any(_contains_answer(output, reference, is_code=False) for reference in self.references))
+        return fmean(_contains_answer(output, reference, is_code=True) for reference in self.references)
+
+    def is_answered(self, output: str) -> bool:
+        """Whether decoding can stop. A model gets no credit for listing more numbers than were asked for."""
+        if self.task != USER_TASK and self.references[0].isdigit():
+            return len(_NUMBER.findall(output)) >= len(self.references)
+        return self.score(output) == self.score(output + "0") == 1  # a word or a number at the very end may yet go on
+
+
+def _normalized(text: str, is_code: bool) -> str:
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'").replace("\u2212", "-")
+    text = " ".join(text.split())
+    return text if is_code else _THOUSANDS.sub("", text)
+
+
+def _contains_answer(output: str, reference: str, is_code: bool) -> bool:
+    """Whether the reference occurs, and not as a part of a longer word or number. Codes may be listed as 1,2."""
+    output = _normalized(output, is_code)
+    reference = _normalized(reference, is_code)
+    if _YES_OR_NO.fullmatch(reference):  # "Yes, and there is no fee" does not say no
+        return _YES_OR_NO.findall(output)[:1] == [reference]
+    pattern = re.escape(reference)
+    if re.match(_LETTER, reference[0]):
+        pattern = f"(?<!{_LETTER}){pattern}"
+    if re.match(_LETTER, reference[-1]):
+        pattern = f"{pattern}(?!{_LETTER})"
+    if reference[0].isdigit() and not is_code:  # 5 is neither 2.5 nor -5
+        pattern = f"(?<![0-9][.,])(?<! -){pattern}"
+    if reference[-1].isdigit() and not is_code:
+        pattern = f"{pattern}(?![.,][0-9])"
+    return re.search(pattern, f" {output}") is not None
+
+
+def task_scores(answers: Iterable[Answer]) -> dict[str, float]:
+    """The mean score of each task."""
+    scores: dict[str, list[float]] = {}
+    for answer in answers:
+        scores.setdefault(answer.task, []).append(answer.score)
+    return {task: fmean(own) for task, own in scores.items()}
+
+
+class InformativeQuestions(NamedTuple):
+    """The tasks and the questions whose scores say something about length."""
+
+    tasks: set[str]
+    labels: set[str]
+
+    @classmethod
+    def find(cls, short: list[Answer], unaided: list[Answer]) -> Self:
+        """Keep the tasks that the model does on short contexts, and the user's questions that need their document."""
+        passed = {task for task, score in task_scores(short).items() if score >= _LEAST_SHORT_SCORE}
+        known_anyway = {answer.label for answer in unaided if answer.score}
+
+        def is_informative(answer: Answer) -> bool:
+            if answer.task == USER_TASK:
+                return answer.score > 0 and answer.label not in known_anyway
+            return answer.task in passed
+
+        kept = list(filter(is_informative, short))
+        return cls({answer.task for answer in kept}, {answer.label for answer in kept})
+
+
+class Quiz(NamedTuple):
+    """Some questions, and the context that answers them. The answers are decoded greedily."""
+
+    name: str
+    questions: list[Question]
+    context: Callable[[int], list[int] | None]
+    """Writes a context of so many tokens, or returns None if the facts do not fit."""
+    nested: bool = False
+    """Each context is the start of every longer one."""
+    depth: int | None = None
+
+
+@dataclass
+class PromptWriter:
+    """Turns the parts of a prompt into tokens, inside a model's frame."""
+
+    tokenizer: HFTokenizer
+    frame: Frame
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)[0].tolist() if text else []
+
+    def ending(self, question: Question) -> list[int]:
+        """The tokens that follow the context. A base model gets only the start of the answer, where there is one."""
+        if self.frame.is_chat:
+            return [*self.encode(f"\n\n{question.text}"), *self.frame.tail, *self.encode(question.lead)]
+        return self.encode(f"\n{question.lead}" if question.lead else f"\n\nQuestion: {question.text}\nAnswer:")
+
+    def budget(self, question: Question) -> int:
+        """The most tokens of an answer. In a chat, several items may come as a numbered list of whole lines."""
+        sizes = [len(self.encode(f", {reference}")) for reference in question.references]
+        if question.task == USER_TASK:
+            return max(sizes) + question.spare
+        if self.frame.is_chat and len(sizes) > 1:
+            return sum(sizes) + 2 * question.spare
+        return sum(sizes) + question.spare
+
+    def overhead(self, questions: list[Question]) -> int:
+        """The most tokens that a prompt takes beside its context: the frame, one of the questions, and its answer."""
+        return len(self.frame.head) + max(len(self.ending(each)) + self.budget(each) for each in questions)

@@ -1,0 +1,1 @@
+"""The verdict, tables, figures and CSV files of a probe, made from stored results alone."""

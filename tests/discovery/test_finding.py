@@ -112,7 +112,7 @@ def test_wrong_pairs_are_named_and_hide_no_rule(wrong):
 def test_a_prompt_of_another_form_is_named_too():
     pairs = draw(rules.quotient, 2000)
     pairs[40] = "what is 12 by 2?", "3"
-    assert [pair.lines for pair in find(pairs).fit.exceptions] == [[41]]
+    assert [pair.lines for pair in find(pairs).fit.exceptions] == [(41,)]
 
 
 def test_sorting_has_no_rule():
@@ -186,7 +186,7 @@ def test_an_oracle_corrects_a_rule_that_fits_only_short_prompts(few_questions):
     found = find(pairs, rules.swap_ends).fit
     assert (follow(found.rule, "abcde" * 9), [pair.lines for pair in found.exceptions]) == (
         rules.swap_ends("abcde" * 9),
-        [[8]],
+        [(8,)],
     )
 
 

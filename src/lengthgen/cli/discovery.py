@@ -24,8 +24,8 @@ def discover(
         out: The study's folder. By default out/NAME, after the file.
         oracle: FILE.py:FUNCTION, from a prompt to its answer. It fills the pairs' gaps, and tests at length 1,000.
         prompt_field: The column or key of the prompt.
-        answer_field: That of the answer.
-        jobs: Runs at once. By default one a core or GPU.
+        answer_field: The column or key of the answer.
+        jobs: Runs at once. By default one per core or GPU.
         device: auto, cpu, cuda, cuda:N or mps.
     """
     from lengthgen.cli.studies import run

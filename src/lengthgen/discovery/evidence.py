@@ -1,10 +1,11 @@
 """The pairs that a rule is sought in: without copies, cut into fields, and split for search and tests."""
 
 import hashlib
+import heapq
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from lengthgen.data.pair_files import Pair
 from lengthgen.errors import InputError
 from lengthgen.tasks.rule.alignment import BLANK
-from lengthgen.tasks.rule.spelling import Fields, Template
+from lengthgen.tasks.rule.spelling import AnswerForm, Fields, Template
 
 MOST_CHARACTERS = 10_000_000
 NOISE = 0.02
@@ -27,7 +28,7 @@ class Known(NamedTuple):
 
     prompt: str
     answer: str
-    lines: list[int]
+    lines: tuple[int, ...]
 
     @property
     def copies(self) -> int:
@@ -41,25 +42,38 @@ class Case(NamedTuple):
     fields: Fields
     length: int
 
+    def written(self, form: AnswerForm) -> str:
+        """The answer as a model writes it in this form."""
+        return form.write(self.pair.answer, self.length)
+
+    def is_writable(self, form: AnswerForm) -> bool:
+        """Whether the answer would be read back as it was. Padding with 0, for example, cannot hold 0.5."""
+        return form.read(self.written(form)) == self.pair.answer
+
 
 def gather(pairs: Iterable[Pair]) -> list[Known]:
     """Join the copies of each pair, and shuffle the pairs in a way that their order in the file does not change."""
     lines: dict[tuple[str, str], list[int]] = {}
     characters = 0
     for line, prompt, answer, _ in pairs:
-        if (characters := characters + len(prompt) + len(answer)) > MOST_CHARACTERS:
+        characters += len(prompt) + len(answer)
+        if characters > MOST_CHARACTERS:
             raise InputError(
                 f"the pairs pass the limit of {MOST_CHARACTERS:,} characters in line {line:,}. Those before will do."
             )
         lines.setdefault((prompt, answer), []).append(line)
     order = sorted(lines, key=lambda pair: hashlib.blake2b(BLANK.join(pair).encode(), digest_size=8).digest())
-    return [Known(*pair, lines[pair]) for pair in order]
+    return [Known(*pair, tuple(lines[pair])) for pair in order]
+
+
+def count_lines(pairs: Iterable[Known]) -> int:
+    return sum(pair.copies for pair in pairs)
 
 
 def tolerated(pairs: Iterable[Known]) -> int:
     """How many lines may break a rule."""
-    lines = sum(pair.copies for pair in pairs)
-    return max(math.ceil(NOISE * lines), 3 * (lines >= 100))
+    lines = count_lines(pairs)
+    return max(math.ceil(NOISE * lines), 3 if lines >= 100 else 0)
 
 
 @dataclass
@@ -70,9 +84,9 @@ class Evidence:
     grows: tuple[bool, ...]
     """For each field, whether it gets longer with the prompt."""
     cases: list[Case]
-    """Those that the search may see."""
+    """The cases that the search may see."""
     tests: dict[int, list[Case]]
-    """Those that are held out, under the length of their test. The first is the longest that the search sees."""
+    """The held-out cases, by the length of their test. The first length is the longest that the search sees."""
     unused: list[Case]
     """The longest pairs that no test has room for."""
     misfits: list[Known]
@@ -82,21 +96,25 @@ class Evidence:
 
     @property
     def held_out(self) -> list[Case]:
-        return [*(case for cases in self.tests.values() for case in cases), *self.unused]
+        return [*chain.from_iterable(self.tests.values()), *self.unused]
+
+    @property
+    def all_cases(self) -> list[Case]:
+        return self.cases + self.held_out
 
     def case(self, pair: Known) -> Case | None:
-        if BLANK in pair.prompt + pair.answer or (fields := self.template.read(pair.prompt)) is None:
+        """Cut a pair's prompt into its fields. None if the prompt has another form."""
+        fields = self.template.read(pair.prompt)
+        if fields is None or BLANK in pair.prompt + pair.answer:
             return None
-        return Case(pair, fields, max(len(field) for field, grows in zip(fields, self.grows, strict=True) if grows))
+        return Case(pair, fields, max(map(len, compress(fields, self.grows))))
 
 
 def read_evidence(pairs: Sequence[Known], template: Template) -> Evidence:
-    sizes = np.array([list(map(len, fields)) for pair in pairs if (fields := template.read(pair.prompt))])
-    low, high = np.quantile(sizes, [NOISE, 1 - NOISE], axis=0, method="nearest")
-    grows = (high > SHORT) & ((low < high) | (high == high.max()))
-    evidence = Evidence(template, tuple((grows if grows.any() else high == high.max()).tolist()), [], {}, [], [])
+    evidence = Evidence(template, _growing_fields(pairs, template), cases=[], tests={}, unused=[], misfits=[])
     for pair in pairs:
-        if (case := evidence.case(pair)) is not None and case.length:
+        case = evidence.case(pair)
+        if case is not None and case.length:
             evidence.cases.append(case)
         else:
             evidence.misfits.append(pair)
@@ -105,28 +123,37 @@ def read_evidence(pairs: Sequence[Known], template: Template) -> Evidence:
     return evidence
 
 
+def _growing_fields(pairs: Sequence[Known], template: Template) -> tuple[bool, ...]:
+    """A field grows if it is not short, and varies in size or is as long as any. Failing that, the longest grow."""
+    readable = filter(None, (template.read(pair.prompt) for pair in pairs))
+    sizes = [list(map(len, fields)) for fields in readable]
+    low, high = np.quantile(sizes, [NOISE, 1 - NOISE], axis=0, method="nearest")
+    longest = high == high.max()
+    grows = (high > SHORT) & ((low < high) | longest)
+    return tuple((grows if grows.any() else longest).tolist())
+
+
 def _hold_out(evidence: Evidence) -> None:
     """Keep all the longest pairs from the search, unless they are most pairs, and a tenth of the next longest."""
     cases = evidence.cases
     enough = min(_MOST_TESTS, math.ceil(len(cases) / 20))
-    shortest = _least_of_longest(cases, enough)
-    if len(longest := [case for case in cases if case.length >= shortest]) > 0.55 * len(cases):
+    long_from = _length_reached_by(enough, cases)
+    longest = [case for case in cases if case.length >= long_from]
+    if len(longest) > 0.55 * len(cases):
         longest = []
     else:
-        cases = [case for case in cases if case.length < shortest]
-    least = _least_of_longest(cases, enough)
-    prompts = list(dict.fromkeys(case.fields for case in cases if case.length >= least))
+        cases = [case for case in cases if case.length < long_from]
+    # Prompts are held out, and not pairs, so that a second answer to a tested prompt stays out of the search too.
+    next_from = _length_reached_by(enough, cases)
+    prompts = list(dict.fromkeys(case.fields for case in cases if case.length >= next_from))
     tested = set(prompts[: min(math.ceil(len(prompts) / 10), _MOST_TESTS)])
     evidence.cases = [case for case in cases if case.fields not in tested]
     evidence.tests = {max(case.length for case in cases): [case for case in cases if case.fields in tested]}
     if longest:
-        evidence.tests[shortest], evidence.unused = longest[:_MOST_TESTS], longest[_MOST_TESTS:]
+        evidence.tests[long_from] = longest[:_MOST_TESTS]
+        evidence.unused = longest[_MOST_TESTS:]
 
 
-def _least_of_longest(cases: list[Case], count: int) -> int:
-    """The greatest length that at least `count` cases reach."""
-    lengths, reached = Counter(case.length for case in cases), 0
-    for length in sorted(lengths, reverse=True):
-        if (reached := reached + lengths[length]) >= count:
-            break
-    return length
+def _length_reached_by(count: int, cases: list[Case]) -> int:
+    """The greatest length that at least `count` cases reach, or that all do if they are fewer."""
+    return heapq.nlargest(count, (case.length for case in cases))[-1]

@@ -1,4 +1,4 @@
-"""Fills a rule's table from the pairs, sets aside those that break it, and estimates what they have not shown."""
+"""Fills a rule's table from the pairs, sets aside the pairs that break it, and estimates what is still unseen."""
 
 import math
 from collections import Counter
@@ -23,22 +23,21 @@ class Reading(NamedTuple):
     contexts: list[str]
 
     def entries(self) -> Iterator[tuple[str, str]]:
+        """Each context with the character that follows it. A blank ends the answer."""
         return zip(self.contexts, self.written + BLANK, strict=True)
 
     def breaks(self, table: dict[str, str]) -> bool:
         return any(table.get(context, character) != character for context, character in self.entries())
 
 
-def read(cases: Sequence[Case], alignment: Alignment) -> tuple[list[Reading], list[Known]]:
-    """Write each answer in the alignment's form. Those that would not be read back as they were come second."""
-    readings, unwritable = [], []
+def read(cases: Sequence[Case], alignment: Alignment) -> list[Reading]:
+    """Write each answer in the alignment's form, if the form can hold it, and find its contexts."""
+    readings = []
     for case in cases:
-        written = alignment.form.write(case.pair.answer, case.length)
-        if alignment.form.read(written) == case.pair.answer:
+        if case.is_writable(alignment.form):
+            written = case.written(alignment.form)
             readings.append(Reading(case, written, alignment.contexts(case.fields, written)))
-        else:
-            unwritable.append(case.pair)
-    return readings, unwritable
+    return readings
 
 
 @dataclass
@@ -56,8 +55,12 @@ class Coverage:
 
     def chance(self, length: float | None = None, inferring: bool = False) -> float:
         """The chance that an input meets a new context. Its length is by default like those of the pairs."""
-        met = self.inner * (self.inner_length if length is None else length), self.at_ends
-        return -math.expm1(-sum(n * (1 - share * inferring) for n, share in zip(met, self.restored, strict=True)))
+        inner = self.inner * (self.inner_length if length is None else length)
+        at_ends = self.at_ends
+        if inferring:
+            inner *= 1 - self.restored[0]
+            at_ends *= 1 - self.restored[1]
+        return -math.expm1(-(inner + at_ends))
 
 
 @dataclass
@@ -66,63 +69,74 @@ class Fit:
 
     rule: Rule
     readings: list[Reading]
-    """The pairs that it was made from."""
+    """The pairs that the rule was made from."""
     exceptions: list[Known]
-    """The pairs that contradict it, held-out ones included."""
+    """The pairs that contradict the rule, held-out ones included."""
     coverage: Coverage
     fault_rate: float
-    """The pairs that contradict it, for each character of all answers."""
+    """The number of exceptions per character of all answers."""
     repeats: int
     """How often a context whose taps all read something was met again, with the same character."""
 
 
 def fit(evidence: Evidence, alignment: Alignment) -> Fit | None:
-    """None if no pair is left to make a rule from."""
-    everything, unwritable = read(evidence.cases, alignment)
-    readings = everything
-    while readings:
+    """Make the rule that most pairs follow under an alignment. None if no pair is left to make it from."""
+    searched = read(evidence.cases, alignment)
+    readings = searched
+    while True:  # a wrong pair may have put wrong entries in the table, so it is made again without that pair
+        if not readings:
+            return None
         table, counts, completion = _tabulate(readings)
-        if len(sound := [each for each in readings if not each.breaks(table)]) == len(readings):
+        sound = [reading for reading in readings if not reading.breaks(table)]
+        if len(sound) == len(readings):
             break
         readings = sound
-    else:
-        return None
-    held_out, also_unwritable = read(evidence.held_out, alignment)
-    whole = completion.inferred | table
-    exceptions = [each.case.pair for each in [*everything, *held_out] if each.breaks(whole)]
+
+    rule = _rule(evidence, alignment, readings, table, completion)
+    everything = searched + read(evidence.held_out, alignment)
+    whole_table = completion.inferred | table
+    exceptions = [reading.case.pair for reading in everything if reading.breaks(whole_table)]
+    exceptions += [case.pair for case in evidence.all_cases if not case.is_writable(alignment.form)]
+    exceptions += evidence.misfits
+    fault_rate = len(exceptions) / sum(len(reading.contexts) for reading in everything)
+
     inner = [count for context, count in counts.items() if BLANK not in context]
-    singles = sum(count == 1 for count in counts.values())
+    at_ends = [count for context, count in counts.items() if BLANK in context]
     coverage = Coverage(
-        inner.count(1) / sum(inner) if inner else 1.0,  # the taps span more than any pair does
-        (singles - inner.count(1)) / len(readings),
-        sum(inner) / len(readings),
-        completion.restored,
+        inner=inner.count(1) / sum(inner) if inner else 1.0,  # with none, the taps span more than any pair does
+        at_ends=at_ends.count(1) / len(readings),
+        inner_length=sum(inner) / len(readings),
+        restored=completion.restored,
     )
-    columns = list(zip(*(each.case.fields for each in readings), strict=True))
-    rule = Rule(
+    return Fit(rule, readings, exceptions, coverage, fault_rate, repeats=sum(inner) - len(inner))
+
+
+def _rule(
+    evidence: Evidence, alignment: Alignment, readings: list[Reading], table: dict[str, str], completion: Completion
+) -> Rule:
+    by_field = list(zip(*(reading.case.fields for reading in readings), strict=True))
+    sizes = [max(map(len, texts)) for texts in by_field]
+    return Rule(
         evidence.template,
         alignment,
-        alphabets=tuple("".join(sorted(set("".join(column)))) for column in columns),
-        limits=tuple(None if grows else max(map(len, c)) for c, grows in zip(columns, evidence.grows, strict=True)),
-        overhang=max(0, *(len(each.written) - each.case.length for each in readings)),
+        alphabets=tuple("".join(sorted(set("".join(texts)))) for texts in by_field),
+        limits=tuple(None if grows else size for size, grows in zip(sizes, evidence.grows, strict=True)),
+        overhang=max(0, *(len(reading.written) - reading.case.length for reading in readings)),
         shown=_as_text(table),
         inferred=_as_text(completion.inferred),
     )
-    exceptions += [*unwritable, *also_unwritable, *evidence.misfits]
-    fault_rate = len(exceptions) / sum(len(each.contexts) for each in [*everything, *held_out])
-    return Fit(rule, readings, exceptions, coverage, fault_rate, sum(inner) - len(inner))
 
 
 def _tabulate(readings: list[Reading]) -> tuple[dict[str, str], Counter[str], Completion]:
-    """The most common character of each context, how often each context is met, and what those imply.
+    """Return the most common character of each context, how often each context is met, and what that table implies.
 
-    The rows that are like a context's own outvote one pair. Where two characters still tie, neither is taken.
+    Similar rows outvote one pair. Where two characters still tie, the entry is "", which both pairs then break.
     """
     votes: Counter[tuple[str, str]] = Counter()
-    for each in readings:
-        for _ in range(min(each.case.pair.copies, _MOST_VOTES)):
-            votes.update(each.entries())
-    counts = Counter(context for each in readings for context in each.contexts)
+    for reading in readings:
+        for _ in range(min(reading.case.pair.copies, _MOST_VOTES)):
+            votes.update(reading.entries())
+    counts = Counter(context for reading in readings for context in reading.contexts)
     table = {context: character for (context, character), _ in reversed(votes.most_common())}
     completion = complete(table, [counts[context] for context in table])
     for context, character in completion.disputed.items():
@@ -139,16 +153,16 @@ def _as_text(table: dict[str, str]) -> str:
 
 
 class Conflict(NamedTuple):
-    """Two pairs that have different characters after one context, each with the place of that."""
+    """Two pairs that have different characters after one context, each with that character's place."""
 
     context: str
     sides: list[tuple[Reading, int]]
 
 
 def find_conflict(cases: Sequence[Case], alignment: Alignment) -> Conflict | None:
-    """The conflict between the shortest pairs."""
+    """Find the conflict between the shortest pairs, if any two conflict."""
     first: dict[str, tuple[str, Reading, int]] = {}
-    for reading in read(sorted(cases, key=lambda case: len(case.pair.prompt)), alignment)[0]:
+    for reading in read(sorted(cases, key=lambda case: len(case.pair.prompt)), alignment):
         for place, (context, character) in enumerate(reading.entries()):
             other, earlier, at = first.setdefault(context, (character, reading, place))
             if other != character and earlier is not reading:

@@ -1,6 +1,7 @@
 """Asks a function of the user's for the answers to prompts that are drawn like those of the pairs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from lengthgen.errors import InputError, describe, shorten, suggest
 from lengthgen.tasks.rule.spelling import Fields
 
 Function = Callable[[str], object]
-_CHECKED, _MODELLED = 50, 20_000
+_CHECKED_PAIRS = 50
+_MOST_SAMPLES = 20_000
 
 
 def find_function(name: str) -> Function:
@@ -22,7 +24,7 @@ def find_function(name: str) -> Function:
     file, _, wanted = name.rpartition(":")
     if not Path(file).expanduser().is_file():
         raise InputError(f"there is no file {file}")
-    plugin = import_named(name, Path())
+    plugin = import_named(name)
     functions = {key: value for key, value in vars(plugin.module).items() if callable(value)}
     if wanted not in functions:
         raise InputError(f'{plugin.source.name} has no function "{wanted}". {suggest(wanted, functions)}')
@@ -30,21 +32,25 @@ def find_function(name: str) -> Function:
 
 
 class _FieldSource:
-    """Draws texts in which each character follows the one before it as in some given ones."""
+    """Draws texts from a Markov chain, in which each character follows the one before it as in some samples."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
-        # The empty text stands before the first of several characters.
-        self._alone, self._lasts = [text for text in texts if len(text) == 1], {text[-1:] for text in texts}
-        self._any, self._after = "".join(texts), dict[str, list[str]]()
-        for text in (text for text in texts if len(text) > 1):
-            for before, character in zip(["", *text], text, strict=False):
-                self._after.setdefault(before, []).append(character)
+    def __init__(self, samples: Sequence[str]) -> None:
+        self._characters = "".join(samples)
+        self._lasts = {text[-1:] for text in samples}
+        # A lone character may be one that starts no longer text, as 0 is among numbers.
+        self._lone = [text for text in samples if len(text) == 1]
+        self._after: dict[str, list[str]] = {}
+        for text in samples:
+            if len(text) > 1:
+                for before, character in pairwise(["", *text]):
+                    self._after.setdefault(before, []).append(character)
 
     def draw(self, rng: np.random.Generator, length: int) -> str | None:
-        """None if the text ends as none of the given ones does."""
+        """Draw a text. None if it ends in a character that ends no sample."""
         text = [""]
         for share in rng.random(length).tolist():
-            choices = (self._alone if length == 1 else self._after.get(text[-1])) or self._any
+            usual = self._lone if length == 1 else self._after.get(text[-1])
+            choices = usual or self._characters
             text.append(choices[int(share * len(choices))])
         return "".join(text) if text[-1] in self._lasts else None
 
@@ -53,12 +59,16 @@ class Oracle:
     """Makes new pairs. A prompt that the function refuses, or answers with a character that no pair has, is dropped."""
 
     def __init__(self, function: Function, evidence: Evidence) -> None:
-        self.function, self.evidence, self.rng = function, evidence, np.random.default_rng(0)
-        self._models = evidence.cases[:_MODELLED]
-        self._sources = [_FieldSource(column) for column in zip(*(case.fields for case in self._models), strict=True)]
-        self._characters = set("".join(case.pair.answer for case in self._models))
-        self._taken = {case.fields for case in [*evidence.cases, *evidence.held_out]}
-        self._shortfalls = {case.length - len(field) for case in self._models for field in self._long(case.fields)}
+        self.function = function
+        self.evidence = evidence
+        self._rng = np.random.default_rng(0)
+        self._samples = evidence.cases[:_MOST_SAMPLES]
+        self._sources = [_FieldSource(texts) for texts in zip(*(case.fields for case in self._samples), strict=True)]
+        self._characters = set("".join(case.pair.answer for case in self._samples))
+        self._taken = {case.fields for case in evidence.all_cases}
+        gaps = {case.length - len(field) for case in self._samples for field in compress(case.fields, evidence.grows)}
+        self._keeps_gaps = len(gaps) <= 2
+        """Whether the sizes of a prompt's long fields differ by a fixed amount, and not in proportion."""
         self._check()
 
     def answer(self, prompt: str) -> str | None:
@@ -68,37 +78,45 @@ class Oracle:
             return None
         return None if answer is None else clean_text(str(answer))
 
-    def ask(self, fields: Fields) -> Case | None:
-        answer = self.answer(prompt := self.evidence.template.spell(fields))
-        if answer is None or not self._characters.issuperset(answer):
-            return None
-        return self.evidence.case(Known(prompt, answer, []))
+    def ask(self, prompts: Iterable[Fields]) -> Iterator[Case]:
+        """Yield a case for each prompt that the function answers."""
+        for fields in prompts:
+            prompt = self.evidence.template.spell(fields)
+            answer = self.answer(prompt)
+            if answer is None or not self._characters.issuperset(answer):
+                continue
+            case = self.evidence.case(Known(prompt, answer, ()))
+            if case is not None:
+                yield case
 
     def confirms(self, pair: Known) -> bool:
         return not pair.lines or self.answer(pair.prompt) == pair.answer
 
     def prompts(self, tries: int, length: int | None = None) -> Iterator[Fields]:
         """Draw new prompts, each shaped like one of the pairs, and stretched to a length if one is given."""
-        for at in self.rng.integers(len(self._models), size=tries).tolist():
-            model = self._models[at]
-            sizes = [
-                self._stretched(len(field), model.length, length) if grows and length else len(field)
-                for field, grows in zip(model.fields, self.evidence.grows, strict=True)
-            ]
-            drawn = [source.draw(self.rng, size) for source, size in zip(self._sources, sizes, strict=True)]
-            if None not in drawn and (fields := tuple(map(str, drawn))) not in self._taken:
+        for at in self._rng.integers(len(self._samples), size=tries).tolist():
+            sizes = self._sizes(self._samples[at], length)
+            drawn = [source.draw(self._rng, size) for source, size in zip(self._sources, sizes, strict=True)]
+            fields = tuple(text for text in drawn if text is not None)
+            if len(fields) == len(drawn) and fields not in self._taken:
                 self._taken.add(fields)
                 yield fields
 
-    def _stretched(self, size: int, longest: int, length: int) -> int:
-        return length - (longest - size) if len(self._shortfalls) <= 2 else round(size * length / longest)
-
-    def _long(self, fields: Fields) -> Iterator[str]:
-        return (field for field, grows in zip(fields, self.evidence.grows, strict=True) if grows)
+    def _sizes(self, sample: Case, length: int | None) -> Iterator[int]:
+        """Yield the size of each field of a sample, once its prompt is stretched to a length."""
+        for field, grows in zip(sample.fields, self.evidence.grows, strict=True):
+            if length is None or not grows:
+                yield len(field)
+            elif self._keeps_gaps:
+                yield length - (sample.length - len(field))
+            else:
+                yield round(len(field) * length / sample.length)
 
     def _check(self) -> None:
-        pairs = [case.pair for case in self._models[:_CHECKED]]
-        if len(others := [pair for pair in pairs if self.answer(pair.prompt) != pair.answer]) > len(pairs) / 5:
+        """Refuse a function that does another task than the pairs."""
+        pairs = [case.pair for case in self._samples[:_CHECKED_PAIRS]]
+        others = [pair for pair in pairs if not self.confirms(pair)]
+        if len(others) > len(pairs) / 5:
             prompt, answer, _ = others[0]
             try:
                 outcome = f"returns {shorten(repr(self.function(prompt)))}"

@@ -1,6 +1,7 @@
-"""Goes from a file of pairs to a folder with its rule and the study that trains on that, and runs the study."""
+"""Goes from a file of pairs to a folder with its rule and a study that trains on the rule, and runs the study."""
 
 import json
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,8 +20,12 @@ from lengthgen.study.file import Overrides, read_study
 from lengthgen.tasks.rule.rule import Rule, RuleFile
 from lengthgen.tasks.rule.task import stencil_of
 
-RULE, TEXT, STUDY = "rule.json", "rule.txt", "study.toml"
+RULE = "rule.json"
+TEXT = "rule.txt"
+STUDY = "study.toml"
 _NAMED_EXCEPTIONS = 20
+_STEPS = {100: 600, 2000: 1500, 40_000: 3000, math.inf: 10_000}
+"""The training steps for a table with fewer contexts than each key."""
 
 
 class Discovery(NamedTuple):
@@ -54,8 +59,8 @@ def discover(
         oracle: A function from a prompt to its answer, or "file.py:function". It is asked for the examples that the
             pairs lack, and for tests of length 1,000.
         prompt_field: The column or key of the prompt.
-        answer_field: That of the answer.
-        jobs: Runs at once. By default one a core or GPU.
+        answer_field: The column or key of the answer.
+        jobs: Runs at once. By default one per core or GPU.
         device: "auto", "cpu", "cuda", "cuda:N" or "mps".
     """
     found = prepare(Path(pairs), Path(out).expanduser(), Fields(prompt_field, answer_field), oracle, overrides)
@@ -69,28 +74,33 @@ def prepare(file: Path, out: Path, fields: Fields, oracle: str | Function | None
     read_study({"task": "rule", "methods": {"discovered": {}}}, overrides)  # their form is checked before the search
     with under("oracle"):
         function = find_function(oracle) if isinstance(oracle, str) else oracle
-    folder, notices = StudyFolder(out), list[str]()
+    folder = StudyFolder(out)
+    notices: list[str] = []
     with folder.claimed():
         folder.refuse_if_foreign()
-        if not (out / RULE).exists() and (taken := [name for name in (STUDY, TEXT) if (out / name).exists()]):
+        taken = [name for name in (STUDY, TEXT) if (out / name).exists()]
+        if taken and not (out / RULE).exists():
             raise InputError(f"{out} already holds a {taken[0]}. Choose another --out.")
-        finding = find_rule(gather(read_pairs(locate(str(file), Path()), fields, notices)), function)
+        pairs = gather(read_pairs(locate(str(file), Path()), fields, notices))
+        finding = find_rule(pairs, function)
         stored = _rule_file(finding)
         _require_same(folder, stored)
         stored.write(out / RULE)
-        write_bytes(out / TEXT, (_describe(finding, stored.notes, None) + "\n").encode())
+        write_bytes(out / TEXT, (_describe(finding, stored.notes, brief=False) + "\n").encode())
         if not (out / STUDY).exists():  # it is the user's to edit
             write_bytes(out / STUDY, _study_text(stored.rule, min(stored.tests)).encode())
-    return Discovery(out / STUDY, _describe(finding, stored.notes, _NAMED_EXCEPTIONS), notices)
+    return Discovery(out / STUDY, _describe(finding, stored.notes, brief=True), notices)
 
 
 def _rule_file(finding: Finding) -> RuleFile:
-    """A held-out answer that the rule's form cannot hold is in no test, since no model could be scored on it."""
+    """Put a rule together with its tests and its notes."""
     found, evidence = finding
-    form, tests = found.rule.alignment.form, {}
+    tests = {}
     for length, cases in evidence.tests.items():
-        if kept := [case for case in cases if form.read(form.write(case.pair.answer, case.length)) == case.pair.answer]:
-            tests[length] = kept
+        # No model could be scored on an answer that the rule's form cannot hold.
+        writable = [case for case in cases if case.is_writable(found.rule.alignment.form)]
+        if writable:
+            tests[length] = writable
     if not tests:
         raise InputError("too few pairs: none is left for a test")
     evidence.tests = tests
@@ -114,20 +124,27 @@ def _require_same(folder: StudyFolder, wanted: RuleFile) -> None:
         )
 
 
-def _describe(finding: Finding, notes: list[str], most: int | None) -> str:
-    """The rule in words. With `most`, only so many pairs are named for breaking it, each by a few lines."""
-    layout, _, *others = (f"{note[0].upper()}{note[1:]}." for note in notes)
+def _describe(finding: Finding, notes: list[str], brief: bool) -> str:
+    """The rule in words. If `brief`, only the first pairs that break it are named, each by a few of its lines."""
+    sentences = [f"{note[0].upper()}{note[1:]}." for note in notes]
+    # The worked example takes the place of the second note, which lists the taps.
+    paragraphs = [f"Found a rule. {sentences[0]}", explanation.worked_example(finding.fit), "\n".join(sentences[2:])]
     exceptions = sorted(finding.fit.exceptions, key=lambda pair: pair.lines)
-    named = [f"  {explanation.located(pair, most and 3)}" for pair in exceptions[:most]]
-    named += [f"  and {len(exceptions) - len(named):,} more, which {TEXT} lists"] * (len(named) < len(exceptions))
-    parts = [f"Found a rule. {layout}", explanation.worked_example(finding.fit), "\n".join(others)]
-    return "\n\n".join(parts + ["\n".join(["These pairs break the rule:", *named])] * bool(named))
+    if brief:
+        named = [explanation.located(pair) for pair in exceptions[:_NAMED_EXCEPTIONS]]
+    else:
+        named = [explanation.located(pair, most_lines=None) for pair in exceptions]
+    if len(named) < len(exceptions):
+        named.append(f"and {len(exceptions) - len(named):,} more, which {TEXT} lists")
+    if named:
+        paragraphs.append("\n  ".join(["These pairs break the rule:", *named]))
+    return "\n\n".join(paragraphs)
 
 
 def _study_text(rule: Rule, train_length: int) -> str:
-    """A study whose model and steps grow with the rule's table."""
-    contexts, characters = len(rule.table), len(set(rule.shown))
-    steps = 600 if contexts < 100 else 1500 if contexts < 2000 else 3000 if contexts < 40_000 else 10_000
+    """Write a study whose model and steps grow with the rule's table."""
+    steps = next(steps for below, steps in _STEPS.items() if len(rule.table) < below)
+    characters = len(set(rule.shown))
     return f"""\
 # Trains one layer to follow the rule in {RULE}, which {TEXT} explains.
 name = "discovered"

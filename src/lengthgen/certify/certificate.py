@@ -9,61 +9,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lengthgen.certify.conditions import ContextSpace, check_conditions
+from lengthgen.certify.conditions import check_conditions
+from lengthgen.certify.contexts import ContextSpace
+from lengthgen.certify.rule_contexts import RuleContexts
 from lengthgen.errors import InputError, shorten
 from lengthgen.evaluation.decoding import decode
 from lengthgen.evaluation.predictor import DecoderPredictor
 from lengthgen.ids import IdScheme
 from lengthgen.model import Decoder
 from lengthgen.store.run_records import Certificate, Counterexample
-from lengthgen.tasks import DataSource, RuleTask, Sequences, Task
+from lengthgen.tasks import DataSource, Sequences
 
 LEAST_MARGIN = 0.05
 MARGIN_OVER_ROUNDING = 1000
 _ROWS = 1024
 
-_ASSUMPTIONS = [
-    "The problem is tokenized and given its IDs by the task, as `solve` does. The IDs are given, not learned.",
-    "The task's {source} covers every such problem. It was compared with the task's own "
-    "examples on every witness, and on random and hard long ones.",
-    "The model runs in float32 or wider. Its logits in one context then differ between lengths, batches and "
-    "devices by rounding alone, which is taken to stay below the required margin.",
-]
-
 
 def certify(decoder: Decoder, scheme: IdScheme, task: DataSource) -> Certificate:
     """Certify a model or find a counterexample, by running it on a real example of every context."""
     space = check_conditions(decoder, scheme, task)
-    assert isinstance(task, Task)
-    single, double = (
-        DecoderPredictor(deepcopy(decoder).cpu().to(dtype).eval(), scheme) for dtype in (torch.float32, torch.float64)
-    )
-
-    problems = space.witnesses()
-    examples = {problem: space.example(problem) for problem in sorted(problems, key=len)}
-    if not all(example.target[0, -1] for example in examples.values()):
-        raise InputError("a task that scores only some tokens of its responses cannot be certified")
-
-    logits: dict[Any, Tensor] = {}
-    source: dict[Any, str] = {}
-    rounding = 0.0
-    rows = zip(
-        examples.items(),
-        *(_logits(model, list(examples.values())) for model in (single, double)),
-        strict=True,
-    )
-    for (problem, example), narrow, wide in rows:
-        real = space.read(example)
-        rounding = max(rounding, float((narrow - wide).abs().max()))
-        for place, context in problems[problem].items():
-            if place >= len(real) or real[place] != context:
-                raise InputError(f"the task's {space.source} disagrees with its own example for {problem!r}")
-            logits[context], source[context] = narrow[place], problem
-
+    model = DecoderPredictor(deepcopy(decoder).cpu().to(torch.float32).eval(), scheme)
+    exact = DecoderPredictor(deepcopy(decoder).cpu().to(torch.float64).eval(), scheme)
+    logits, problems, rounding = _run_witnesses(space, model, exact)
     required = max(LEAST_MARGIN, MARGIN_OVER_ROUNDING * rounding)
-    margins = _margins(torch.stack(list(logits.values())), [task.codes[context.expected] for context in logits])
-    failing = [source[context] for context, margin in zip(logits, margins, strict=True) if not margin >= required]
-    wrong = [source[context] for context, margin in zip(logits, margins, strict=True) if not margin > 0]
+    margins = _margins(torch.stack(list(logits.values())), [space.task.codes[context.expected] for context in logits])
+    # Each comparison is negated, so that a margin of NaN fails.
+    failing = [problems[context] for context, margin in zip(logits, margins, strict=True) if not margin >= required]
+    wrong = [problems[context] for context, margin in zip(logits, margins, strict=True) if not margin > 0]
     certificate = Certificate(
         certified=not failing,
         contexts=len(logits),
@@ -72,18 +44,39 @@ def certify(decoder: Decoder, scheme: IdScheme, task: DataSource) -> Certificate
         required_margin=required,
         rounding=rounding,
         window=space.window,
-        of_found_rule=isinstance(task, RuleTask),
+        of_found_rule=isinstance(space, RuleContexts),
     )
     if failing:
-        problem = (wrong or failing)[0]
-        example = examples[problem]
-        expected, decoded = ("".join(task.spell(x)) for x in (example.tokens[example.target], decode(single, example)))
-        return replace(certificate, counterexample=Counterexample(problem, expected, decoded))
-    _cross_check(single, task, space, logits, required)
-    assumptions = [text.format(source=space.source) for text in _ASSUMPTIONS]
-    if certificate.of_found_rule:  # its table is the rule, and is assumed to cover nothing else
-        del assumptions[1]
-    return replace(certificate, claim=space.claim, assumptions=assumptions)
+        return replace(certificate, counterexample=_counterexample(model, space, (wrong or failing)[0]))
+    _cross_check(model, space, logits, required)
+    return replace(certificate, claim=space.claim, assumptions=_assumptions(space))
+
+
+def _run_witnesses(
+    space: ContextSpace, model: DecoderPredictor, exact: DecoderPredictor
+) -> tuple[dict[Any, Tensor], dict[Any, str], float]:
+    """Return the logits in each context, the problem that holds each context, and the largest error of rounding.
+
+    The contexts of the shortest problems come first.
+    """
+    witnesses = space.witnesses()
+    shortest_first = sorted(witnesses, key=len)
+    examples = [space.example(problem) for problem in shortest_first]
+    if not all(example.target[0, -1] for example in examples):
+        raise InputError("a task that scores only some tokens of its responses cannot be certified")
+    logits = {}
+    problems = {}
+    rounding = 0.0
+    rows = zip(shortest_first, examples, _logits(model, examples), _logits(exact, examples), strict=True)
+    for problem, example, in_float32, in_float64 in rows:
+        rounding = max(rounding, float((in_float32 - in_float64).abs().max()))
+        real = space.read(example)
+        for place, context in witnesses[problem].items():
+            if place >= len(real) or real[place] != context:
+                raise InputError(f"the task's {space.source} disagrees with its own example for {problem!r}")
+            logits[context] = in_float32[place]
+            problems[context] = problem
+    return logits, problems, rounding
 
 
 @torch.inference_mode()
@@ -102,14 +95,33 @@ def _margins(logits: Tensor, expected: list[int]) -> list[float]:
     return (logits.gather(1, right)[:, 0] - logits.scatter(1, right, -torch.inf).amax(1)).tolist()
 
 
-def _cross_check(
-    model: DecoderPredictor, task: Task, space: ContextSpace, logits: dict[Any, Tensor], required: float
-) -> None:
+def _counterexample(model: DecoderPredictor, space: ContextSpace, problem: str) -> Counterexample:
+    example = space.example(problem)
+    expected = "".join(space.task.spell(example.tokens[example.target]))
+    return Counterexample(problem, expected, "".join(space.task.spell(decode(model, example))))
+
+
+def _assumptions(space: ContextSpace) -> list[str]:
+    given = "The problem is tokenized and given its IDs by the task, as `solve` does. The IDs are given, not learned."
+    coverage = (
+        f"The task's {space.source} covers every such problem. It was compared with the task's own "
+        "examples on every witness, and on random and hard long ones."
+    )
+    precision = (
+        "The model runs in float32 or wider. Its logits in one context then differ between lengths, batches and "
+        "devices by rounding alone, which is taken to stay below the required margin."
+    )
+    if isinstance(space, RuleContexts):  # its table is the rule, and is assumed to cover nothing else
+        return [given, precision]
+    return [given, coverage, precision]
+
+
+def _cross_check(model: DecoderPredictor, space: ContextSpace, logits: dict[Any, Tensor], required: float) -> None:
     """Test what a user's task and encoding declare. This is a guard, and no part of the proof."""
     examples = list(space.checked_examples(np.random.default_rng(0)))
     for example, found in zip(examples, _logits(model, examples), strict=True):
         contexts = space.read(example)
-        text = shorten("".join(task.spell(example.tokens[0])))
+        text = shorten("".join(space.task.spell(example.tokens[0])))
         if not all(context in logits for context in contexts):
             raise InputError(f"the task's {space.source} has no path for its own example {text}")
         if not (torch.stack([logits[context] for context in contexts]) - found).abs().max() < required / 10:

@@ -11,7 +11,7 @@ from lengthgen.tasks.stencil_rule import StencilContext
 
 
 class RuleContexts(StencilReader):
-    """The contexts in a rule's table. One that the rule leaves open is not covered."""
+    """The contexts in a rule's table. A context that the rule leaves open is not covered."""
 
     source = "table"
     claim = (
@@ -32,7 +32,7 @@ class RuleContexts(StencilReader):
     def checked_examples(self, rng: np.random.Generator) -> Iterator[Sequences]:
         """Random prompts, as far as the rule can answer them."""
         rule = self.task.rule
-        for length in (1, 2, 3, 5, 150) * 8:
+        for length in self.checked_lengths * 8:
             sizes = [int(rng.integers(1, limit or length, endpoint=True)) for limit in rule.limits]
             fields = tuple(
                 "".join(rng.choice(list(alphabet), size)) for alphabet, size in zip(rule.alphabets, sizes, strict=True)
@@ -40,8 +40,10 @@ class RuleContexts(StencilReader):
             written, ended = rule.write(fields)
             example = self.task.example_of(fields, written)
             example.target[0, -1] = ended
-            yield from [example] * bool(example.target.any())
+            if example.target.any():
+                yield example
 
     @cached_property
     def _rows(self) -> dict[str, int]:
+        """The row of each context in the table, by the words that stand for a problem in a counterexample."""
         return {f"taps that read {context.seen}": row for row, context in enumerate(self.task.contexts())}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lengthgen.certify.contexts import Context, ContextWindow, contexts_of, enumerate_contexts
+from lengthgen.certify.window_contexts import Context, ContextWindow, contexts_of, enumerate_contexts
 from lengthgen.tasks import TASKS, Size
 from tests.support import formulas
 

@@ -53,7 +53,8 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that points to the nearest known word, or lists them all."""
     known = list(known)
-    if near := get_close_matches(word.lower(), known, n=1):
+    near = get_close_matches(word.lower(), known, n=1)
+    if near:
         return f'Did you mean "{near[0]}"?'
     return f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
 

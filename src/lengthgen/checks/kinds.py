@@ -82,7 +82,7 @@ def _family_of(kind: str) -> Registry[Any]:
             raise InputError(f"{kind} must be a subclass of one of lengthgen's {names}")
     if user_file(kind) or kind.lower().endswith(".py"):
         ENCODINGS.choose(kind)  # its error says what is wrong with the name
-    known = []
+    known: list[str] = []
     for family in _FAMILIES:
         if kind in family.kinds:
             return family
@@ -156,7 +156,7 @@ def _check_model(model: dict[str, Any], pattern: Any, device: str) -> Findings:
     training = training.settle(task.footprint(None), task.footprint(None))
     rng = np.random.default_rng(0)
     batch = task.training_batch(rng, 8).batch(training.ids.build(), rng, training=False)
-    faults = []
+    faults: list[Fault] = []
     for name in MODEL_CHECKS:  # one at a time, since `check_decoder` stops at the first fault
         try:
             decoder = training.build(task.vocabulary).to(device)

@@ -1,6 +1,8 @@
 """Refuses numbers whose commas or points could be read in two ways."""
 
 import re
+from collections.abc import Iterator
+from itertools import product
 
 from lengthgen.errors import InputError
 
@@ -13,11 +15,12 @@ class PointedNumber(float):
 
 
 def read_float(text: str) -> float:
-    """Read a TOML float. Where a whole number is wanted, a `PointedNumber` is refused."""
+    """Read a TOML float, and mark it if its point may as well separate thousands."""
     return PointedNumber(text) if re.fullmatch(r"[1-9][0-9]{0,2}\.000", text) else float(text)
 
 
 def refuse_pointed(value: object) -> None:
+    """Refuse a value such as 10.000 where a whole number is wanted."""
     if isinstance(value, str) and re.fullmatch(r"\s*[0-9]+\.000\s*", value):
         value = read_float(value.strip())
     if isinstance(value, PointedNumber):
@@ -27,26 +30,33 @@ def refuse_pointed(value: object) -> None:
 def refuse_thousands(text: str) -> None:
     """Refuse a list of numbers in which a comma may as well separate thousands.
 
-    `100,200` is a list. `4,096` is not, since no number starts with a zero, and `16,384` is unclear, since it is a
-    usual length: a power of two times 1, 3 or 5, or one from 1,500 to 9,500.
-    Brackets or a space after the comma make a list of it.
+    `100,200` is a list. `4,096` is not, since no number starts with a zero. `16,384` is unclear, since it is a usual
+    length, and brackets or a space after the comma make a list of it.
     """
     bracketed = re.fullmatch(r"\s*\[[^ ]*\]\s*", text)
+    for parts in _possible_thousands(text):
+        whole = int("".join(parts))
+        if any(part.startswith("0") for part in parts) or (_is_usual_length(whole) and not bracketed):
+            raise _two_readings(",".join(parts), str(whole), parts)
+    match = _LEADING_ZERO.search(text)
+    if match:
+        joined = f"0.{match[2]}" if match[1] == "0" else match[1] + match[2]
+        raise _two_readings(match[0], joined, [match[1], match[2]])
+
+
+def _possible_thousands(text: str) -> Iterator[list[str]]:
+    """Yield each run of three or two groups of digits that could be one number."""
     for match in _GROUPED.finditer(text):
         groups = match[0].split(",")
-        for start, stop in ((a, b) for a in range(len(groups)) for b in (a + 3, a + 2) if b <= len(groups)):
-            parts = groups[start:stop]
-            whole = int("".join(parts))
-            usual = (
-                whole >= 1024
-                and (whole // (whole & -whole) in (1, 3, 5) or whole in range(1500, 10_000, 1000))
-                and not bracketed
-            )
-            if parts[0][0] != "0" and (usual or any(part[0] == "0" for part in parts)):
-                raise _two_readings(",".join(parts), str(whole), parts)
-    if found := _LEADING_ZERO.search(text):
-        joined = f"0.{found[2]}" if found[1] == "0" else found[1] + found[2]
-        raise _two_readings(found[0], joined, [found[1], found[2]])
+        for start, size in product(range(len(groups)), (3, 2)):
+            if start + size <= len(groups) and not groups[start].startswith("0"):
+                yield groups[start : start + size]
+
+
+def _is_usual_length(number: int) -> bool:
+    """Whether a number from 1,024 up is a power of two times 1, 3 or 5, or is one of 1,500, 2,500, … 9,500."""
+    odd_part = number // (number & -number)
+    return number >= 1024 and (odd_part in (1, 3, 5) or number in range(1500, 10_000, 1000))
 
 
 def split_numbers(text: str) -> list[str]:

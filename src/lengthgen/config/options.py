@@ -14,8 +14,10 @@ Key = tuple[str, ...]
 MOST_LEVELS = 32
 """How deep keys and lists may be nested."""
 _WITH_KIND = ("task", "ids", "encoding", "pattern", "weighting", "scaling", "model")
+"""The keys whose value may be a bare kind, which stands for a table with that `kind`."""
 _MOST_ITEMS = 100_000
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*){{{MOST_LEVELS}}}""")
+_NUMBER_LIST = re.compile(r"\[?\s*[0-9][0-9.ek_]*\s*(,\s*[0-9][0-9.ek_]*\s*)+\]?|\[[0-9.]+k\]")
 _TOO_DEEP = f"keys and lists may be nested at most {MOST_LEVELS} deep"
 
 
@@ -35,7 +37,7 @@ def plain(value: Any, levels: int = MOST_LEVELS) -> Any:
         raise InputError(_TOO_DEEP)
     if isinstance(value, Mapping):
         return {str(key): plain(item, levels - 1) for key, item in value.items()}
-    if isinstance(value, range) and value[_MOST_ITEMS:]:
+    if isinstance(value, range) and value[_MOST_ITEMS:]:  # `len` overflows on a huge range
         raise InputError(f"a range may have at most {_MOST_ITEMS:,} numbers")
     if isinstance(value, list | tuple | range):
         return [plain(item, levels - 1) for item in value]
@@ -49,7 +51,7 @@ def plain(value: Any, levels: int = MOST_LEVELS) -> Any:
 def merge(base: Any, change: Any, name: str = "") -> Any:
     """Apply a change to a table of options, key by key. A bare kind counts as a table.
 
-    Another kind starts afresh, except for the task and the model: their sizes must not vanish in silence.
+    `name` is the key that holds both values.
     """
     if isinstance(base, str) and isinstance(change, dict):
         base = {"kind": base}
@@ -59,9 +61,11 @@ def merge(base: Any, change: Any, name: str = "") -> Any:
         raise InputError(f"{', '.join(base)} cannot apply to a list of encodings; put it in an entry of the list", name)
     if not (isinstance(base, dict) and isinstance(change, dict)):
         return change
-    if name == "shifts" and not change:
+    if name == "shifts" and not change:  # an empty table is the way to turn off the shifted tests
         return change
-    if name not in ("task", "model") and "kind" in base and change.get("kind", base["kind"]) != base["kind"]:
+    # Another kind starts afresh, except for the task and the model, whose sizes must not vanish in silence.
+    other_kind = "kind" in base and change.get("kind", base["kind"]) != base["kind"]
+    if other_kind and name not in ("task", "model"):
         return change
     return base | {key: merge(base.get(key), value, key) for key, value in change.items()}
 
@@ -94,27 +98,34 @@ def read_override(text: str) -> OptionTable:
     match = re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^="'])+)=(.*)""", text, re.DOTALL)
     if match is None:
         raise InputError(f"{shorten(text)!r} is not an override. Write KEY=VALUE, as in train.steps=500.")
-    try:
-        ((key, _),) = leaves(parse_toml(f"{match[1]} = 0"))
-    except InputError as error:
-        raise InputError(error.reason, shorten(match[1])) from None
-    except ValueError:
-        raise InputError(f"{shorten(match[1])!r} is not a key. Write KEY=VALUE, as in train.steps=500.") from None
+    key = _read_key(match[1])
     value = match[2].strip()
     if re.fullmatch(r"[][0-9.ek_,\s]+", value):
         with under(".".join(key)):
             refuse_thousands(value)
-    if re.fullmatch(r"\[?\s*[0-9][0-9.ek_]*\s*(,\s*[0-9][0-9.ek_]*\s*)+\]?|\[[0-9.]+k\]", value):
+    if _NUMBER_LIST.fullmatch(value):  # TOML needs the brackets, and quotes around 4k
         value = "[" + re.sub(r"([0-9.]+k)", r'"\1"', value.strip("[]")) + "]"
     try:
         return nest(key, parse_toml(f"value = {value}")["value"])
     except ValueError as error:
-        if not value or value[0] in "[{\"'":
+        if not value or value[0] in "[{\"'":  # this was meant as TOML, and is no bare word
             raise InputError(f"the override {shorten(text)!r} has no valid TOML value: {error}") from None
         return nest(key, {"true": True, "false": False}.get(value.lower(), value))
 
 
+def _read_key(text: str) -> Key:
+    """Read a dotted key as TOML does, so that a part in quotes may hold a dot."""
+    try:
+        ((key, _),) = leaves(parse_toml(f"{text} = 0"))
+    except InputError as error:
+        raise InputError(error.reason, shorten(text)) from None
+    except ValueError:
+        raise InputError(f"{shorten(text)!r} is not a key. Write KEY=VALUE, as in train.steps=500.") from None
+    return key
+
+
 def check_keys(table: Iterable[str], known: Sequence[str]) -> None:
-    for key in table:
-        if key not in known:
-            raise InputError(f"unknown key. {suggest(key, known)}", key)
+    """Refuse a table that has a key which is not known."""
+    unknown = [key for key in table if key not in known]
+    if unknown:
+        raise InputError(f"unknown key. {suggest(unknown[0], known)}", unknown[0])

@@ -24,7 +24,7 @@ class Choice(Generic[T]):
     plugin: Plugin | None = None
     """The user's file, if the kind is not built in."""
     parts: Mapping[str, "Choice[T]"] = field(default_factory=dict)
-    """The choices that its options name, if it is made of others."""
+    """The choices that the options name, for a kind such as a mixture that is made of others."""
 
     def build(self, *arguments: Any) -> T:
         factory: Any = self.cls
@@ -45,22 +45,27 @@ class Registry(Generic[T]):
     def __init__(self, kinds: Mapping[str, type[T]], user_base: type | None = None) -> None:
         self.kinds = dict(kinds)
         self.user_base = user_base
+        """The class that a user's own must extend. None if the family takes only built-in kinds."""
         _BUILT_IN.update({cls: kind for kind, cls in kinds.items()})
 
     def choose(self, value: Any, folder: Path = Path(), files: Mapping[str, Path] | None = None) -> Choice[T]:
         """Read a bare kind or a table with `kind`. A user's file is taken from `files`, or from `folder`."""
         options = as_table(value)
-        cls, plugin = self._find(kind := options.pop("kind", None), folder, files)
-        config, parts = cls.Config.read(options), {}
+        kind = options.pop("kind", None)
+        cls, plugin = self._find(kind, folder, files)
+        config = cls.Config.read(options)
+        parts = {}
         if plugin is None and hasattr(cls, "choose_parts"):
             parts = cls.choose_parts(config, lambda part: self.choose(part, folder, files))
         return Choice(kind, cls, config, plugin, parts)
 
     def fields(self, value: Any, folder: Path = Path(), files: Mapping[str, Path] | None = None) -> set[str]:
         """The names of the options that `choose` would take."""
-        return set(self._find(as_table(value).get("kind"), folder, files)[0].Config.model_fields)
+        cls, _ = self._find(as_table(value).get("kind"), folder, files)
+        return set(cls.Config.model_fields)
 
     def _find(self, kind: Any, folder: Path, files: Mapping[str, Path] | None) -> tuple[Any, Plugin | None]:
+        """The class of a kind, with the plug-in that holds the class if it is a user's."""
         if not isinstance(kind, str):
             raise InputError(f'needs a kind, such as kind = "{next(iter(self.kinds), "mine.py:MyClass")}"')
         if kind in self.kinds:
@@ -84,7 +89,7 @@ class Registry(Generic[T]):
 
 
 def built_in_kind(instance: object) -> str | None:
-    """The kind's name, if this is of a built-in class. A user's subclass of one has none."""
+    """The kind of an instance of a built-in class. None for a user's class, even if it extends a built-in class."""
     return _BUILT_IN.get(type(instance))
 
 
@@ -98,7 +103,7 @@ def as_table(value: Any) -> dict[str, Any]:
 
 
 def user_file(kind: str) -> str | None:
-    """The file part of `file.py:Class`."""
+    """The file part of `file.py:Class`. None if the kind has another form."""
     file = kind.rpartition(":")[0]
     return file if file.lower().endswith(".py") else None
 
@@ -113,17 +118,15 @@ def import_named(kind: str, folder: Path = Path(), files: Mapping[str, Path] | N
 
 
 def _find_class(plugin: Plugin, name: str, base: type) -> type:
-    source, module = plugin.source, plugin.module
-    fitting = [
-        key
-        for key, value in vars(module).items()
-        if inspect.isclass(value) and issubclass(value, base) and value is not base
-    ]
-    if name not in fitting:
-        if hasattr(module, name):
-            raise InputError(f"{name} in {source.name} must be a subclass of lengthgen.{base.__name__}")
+    source = plugin.source
+    names = vars(plugin.module)
+    classes = {key: value for key, value in names.items() if inspect.isclass(value)}
+    fitting = [key for key, cls in classes.items() if issubclass(cls, base) and cls is not base]
+    if name not in names:
         raise InputError(f'{source.name} has no class "{name}". {suggest(name, fitting)}')
-    cls = getattr(module, name)
+    if name not in fitting:
+        raise InputError(f"{name} in {source.name} must be a subclass of lengthgen.{base.__name__}")
+    cls = names[name]
     if not (inspect.isclass(cls.Config) and issubclass(cls.Config, Spec)):
         raise InputError(f"{name}.Config in {source.name} must be a subclass of lengthgen.Spec")
     return cls

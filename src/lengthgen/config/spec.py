@@ -11,6 +11,7 @@ from lengthgen.config.numerals import refuse_pointed
 from lengthgen.errors import InputError, shorten, suggest
 
 MAX_LENGTH = 10_000_000
+_COUNT = re.compile(r"([0-9][0-9_]{0,20}(?:\.[0-9]+)?(?:e[0-9]{1,2})?)(k?)")
 
 
 def _read_count(value: Any) -> Any:
@@ -18,15 +19,15 @@ def _read_count(value: Any) -> Any:
     refuse_pointed(value)
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    pattern = r"([0-9][0-9_]{0,20}(?:\.[0-9]+)?(?:e[0-9]{1,2})?)(k?)"
-    if isinstance(value, str) and (match := re.fullmatch(pattern, value.strip().lower())):
-        number = Decimal(match[1]) * (1024 if match[2] else 1)
-        return int(number) if number == int(number) else value
-    return value
+    match = _COUNT.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    if match is None:
+        return value
+    number = Decimal(match[1]) * (1024 if match[2] else 1)
+    return int(number) if number == int(number) else value
 
 
 def _without_numpy(value: Any) -> Any:
-    """Turn NumPy's numbers and arrays into Python's, anywhere in a table."""
+    """Turn NumPy's numbers and arrays into Python's, anywhere in a table, since strict validation refuses them."""
     if isinstance(value, dict):
         return {key: _without_numpy(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -35,7 +36,7 @@ def _without_numpy(value: Any) -> Any:
 
 
 def as_list(value: Any) -> list[Any]:
-    """Wrap a single value in a list, so that one will do where a list is wanted."""
+    """Wrap a single value in a list, so that a key that takes a list takes a single value too."""
     return value if isinstance(value, list) else [value]
 
 
@@ -52,7 +53,7 @@ Natural = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_read_count)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 TestName = Annotated[str, AfterValidator(_check_name)]
-"""It becomes part of a metric's name, and of a figure's file name."""
+"""The name of a test. It is restricted because it becomes part of a metric's name and of a figure's file name."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,11 @@ class Spec(BaseModel):
 
     def defaults(self, **values: Any) -> Self:
         """A copy in which each named option that is still None takes the given value."""
-        return self.model_copy(update={k: v for k, v in values.items() if getattr(self, k) is None})
+        return self.model_copy(update={name: value for name, value in values.items() if getattr(self, name) is None})
 
     @classmethod
     def _explain(cls, error: ValidationError) -> InputError:
+        """Word one of pydantic's errors for the user."""
         # A misspelt key also leaves the right one missing; the misspelling is the cause.
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         key = str(fault["loc"][0]) if fault["loc"] else ""

@@ -19,7 +19,8 @@ def imported_modules(source: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     waiting = [(source, "")]
     while waiting:
-        for name in _names_imported(*waiting.pop()):
+        importer, package = waiting.pop()
+        for name in _names_imported(importer, package):
             for module, file in _modules_along(name):
                 if module not in found:
                     found[module] = file
@@ -29,11 +30,12 @@ def imported_modules(source: Path) -> dict[str, Path]:
 
 def _names_imported(file: Path, package: str) -> Iterator[str]:
     """Yield the full name of everything that a file imports, which may be a module or a name inside one."""
-    with suppress(SyntaxError, ValueError, OSError):  # compiled, or a fault that its own import will tell
+    depth = len(package.split(".")) if package else 0
+    with suppress(SyntaxError, ValueError, OSError):  # the file is compiled, or its own import will fail
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):
+            elif isinstance(node, ast.ImportFrom) and node.level <= depth:
                 base = resolve_name("." * node.level + (node.module or ""), package)
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
@@ -45,10 +47,13 @@ def _modules_along(name: str) -> Iterator[tuple[str, Path]]:
         spec = find_spec(module)
         while spec is not None:
             if spec.has_location and spec.origin is not None:
-                if not is_users(file := Path(spec.origin).absolute()):
+                file = Path(spec.origin).absolute()
+                if not is_users(file):
                     return
-                yield from [(module, file)] * file.is_file()
+                if file.is_file():  # and not a member of a zip archive
+                    yield module, file
             if not (inner and spec.submodule_search_locations):
                 return
-            module += f".{inner[0]}"
-            spec = PathFinder.find_spec(inner.pop(0), list(spec.submodule_search_locations))
+            child = inner.pop(0)
+            module += f".{child}"
+            spec = PathFinder.find_spec(child, list(spec.submodule_search_locations))

@@ -12,51 +12,43 @@ from types import ModuleType
 
 from lengthgen.errors import InputError, describe
 from lengthgen.plugins.imports import imported_modules
-from lengthgen.plugins.tracking import digest_matches, digest_of, is_users, names_in, watch
+from lengthgen.plugins.tracking import FileLog, digest_matches, digest_of, is_users, watch
 
 
 class Plugin:
     """A user's file as it was imported, with the other files of theirs that it has imported or read so far."""
 
     def __init__(self, source: Path) -> None:
-        self.source, self.digest = source, digest_of(source)
+        self.source = source
+        self.digest = digest_of(source)
         spec = spec_from_file_location(f"lengthgen_user_{self.digest[:16]}", source.with_suffix(".py"))
         assert spec is not None
         self.module = sys.modules[spec.name] = module_from_spec(spec)
-        self._log, before = watch(self.module, is_plugin=True), set(sys.modules)
+        self._log = watch(self.module, is_plugin=True)
         with _finding_neighbours(source):
-            try:
-                self._execute()
-            finally:
-                new = ((name, sys.modules[name]) for name in sys.modules.keys() - before)
-                _LOADED.update({name: (self, place) for name, module in new if (place := _users_place(module))})
+            self._execute()
             helpers = imported_modules(source)
         self._refuse_namesakes()
-        # Those that a function imports later must be read again too, once they have changed.
-        _LOADED.update({name: (self, file) for name, file in helpers.items() if name not in sys.modules})
-        self._log.read |= {file: digest_of(file) for file in helpers.values()}
-        names = {*helpers, *(name for name, (plugin, _) in _LOADED.items() if plugin is self)}
-        self._logs = {self._log, *(watch(sys.modules[name]) for name in names & sys.modules.keys())}
+        self._logs = {self._log, *self._watch_helpers(helpers)}
         for log in self._logs:  # a module that was loaded before remembers what it read then
             log.forget_changed()
         self.read_at_import = frozenset(self.files())
 
     def files(self) -> dict[str, str]:
-        """The digest of each other file. Those in this file's folder are named from there, and others in full."""
-        read = {file: digest for log in self._logs for file, digest in log.read.items()}
-        outputs = {self.source}.union(*(log.written for log in self._logs))
-        return {self.name_of(file): read[file] for file in sorted(read.keys() - outputs)}
-
-    def name_of(self, file: Path) -> str:
-        folder = self.source.parent
-        return (file.relative_to(folder) if file.is_relative_to(folder) else file).as_posix()
+        """The digest of each other file, by its path: relative within the plug-in's folder, and absolute elsewhere."""
+        read = {}
+        left_out = {self.source}
+        for log in self._logs:
+            read.update(log.read)
+            left_out.update(log.written)  # a file that the code writes is no input
+        return {self._name_of(file): read[file] for file in sorted(read.keys() - left_out)}
 
     def has_listed(self, folder: Path) -> bool:
-        """Whether the code has listed this folder's files, so that a new one there is a new input."""
+        """Whether the code has listed this folder's files, so that a new file there is a new input."""
         return any(folder in log.listed for log in self._logs)
 
     def pin(self, digests: Mapping[Path, str]) -> None:
-        """Refuse these files, now and whenever the code reads one later, unless they have these digests."""
+        """Refuse these files, now and whenever the code reads them later, unless they have these digests."""
         for log in self._logs:
             log.pinned |= digests
             for file, digest in log.read.items():
@@ -66,25 +58,17 @@ class Plugin:
         """Whether every file is still as it was read, and every folder as it was listed."""
         known = {self.source: self.digest} | self._log.pinned
         known |= {self.source.parent / name: digest for name, digest in self.files().items()}
-        listed = all(names_in(folder) == names for log in self._logs for folder, names in log.listed.items())
-        return listed and all(digest_matches(file, digest) for file, digest in known.items())
+        same_listings = all(log.listings_match() for log in self._logs)
+        return same_listings and all(digest_matches(file, digest) for file, digest in known.items())
 
-    def _refuse_namesakes(self) -> None:
-        """Refuse to go on if Python gives the code another of the user's modules in place of the one beside it."""
-        for name, file in imported_modules(self.source).items():
-            if (
-                "." not in name
-                and (own := _neighbour(name, self.source.parent))
-                and not digest_matches(file, digest_of(own))
-            ):
-                del sys.modules[self.module.__name__]
-                raise InputError(
-                    f"{self.source.name} imports {name}, and would get {file} in place of {own}. "
-                    "Start Python in another folder without importing that module, or rename one of the two."
-                )
+    def _name_of(self, file: Path) -> str:
+        folder = self.source.parent
+        return (file.relative_to(folder) if file.is_relative_to(folder) else file).as_posix()
 
     def _execute(self) -> None:
+        """Run the file, and note which of the user's modules it loads."""
         source = self.source
+        before = set(sys.modules)
         try:
             # Not the import system's loader: its bytecode cache misses edits made within a second.
             exec(compile(source.read_bytes(), str(source), "exec"), vars(self.module))
@@ -93,11 +77,36 @@ class Plugin:
             lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(source)]
             place = f", line {lines[-1]}" if lines else ""
             raise InputError(f"{source.name}{place} failed to import: {describe(error)}") from error
+        finally:  # after a failure too, since the user may mend one of those modules
+            for name in sys.modules.keys() - before:
+                location = _users_location(sys.modules[name])
+                if location is not None:
+                    _LOADED[name] = (self, location)
+
+    def _refuse_namesakes(self) -> None:
+        """Refuse to go on if Python gives the code another of the user's modules in place of its neighbour."""
+        for name, file in imported_modules(self.source).items():
+            own = None if "." in name else _neighbour(name, self.source.parent)
+            if own is not None and not digest_matches(file, digest_of(own)):
+                del sys.modules[self.module.__name__]
+                raise InputError(
+                    f"{self.source.name} imports {name}, and would get {file} in place of {own}. "
+                    "Start Python in another folder without importing that module, or rename one of the two."
+                )
+
+    def _watch_helpers(self, helpers: dict[str, Path]) -> list[FileLog]:
+        """Count the user's modules that the file imports among its inputs, and return the logs of the loaded ones."""
+        for name, file in helpers.items():
+            self._log.read[file] = digest_of(file)
+            if name not in sys.modules:  # a function imports it later, and it too must be read again after a change
+                _LOADED[name] = (self, file)
+        loaded_here = [name for name, (plugin, _) in _LOADED.items() if plugin is self]
+        return [watch(sys.modules[name]) for name in [*helpers, *loaded_here] if name in sys.modules]
 
 
 _PLUGINS: dict[Path, Plugin] = {}
 _LOADED: dict[str, tuple[Plugin, Path]] = {}
-"""Each of the user's modules that a plug-in has brought into `sys.modules`, with that plug-in and its own place."""
+"""Each of the user's modules that a plug-in has brought into `sys.modules`, with the plug-in and the module's path."""
 
 
 def import_plugin(source: Path) -> Plugin:
@@ -106,10 +115,10 @@ def import_plugin(source: Path) -> Plugin:
         return _PLUGINS[source]
     _PLUGINS.pop(source, None)
     current = {plugin for plugin in _PLUGINS.values() if plugin.is_current()}
-    for name, (plugin, place) in list(_LOADED.items()):
+    for name, (plugin, location) in list(_LOADED.items()):
         folder = plugin.source.parent
         # Python would hand out an edited module again, and another folder's module of the same name.
-        if plugin not in current or (folder != source.parent and place.is_relative_to(folder)):
+        if plugin not in current or (folder != source.parent and location.is_relative_to(folder)):
             del _LOADED[name]
             sys.modules.pop(name, None)
     plugin = _PLUGINS[source] = Plugin(source)
@@ -129,29 +138,37 @@ class _NeighboursFirst:
         self.folder = folder
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        usual = PathFinder.find_spec(name) if path is None and _neighbour(name, self.folder) else None
-        shadowed = usual is not None and usual.origin is not None and is_users(Path(usual.origin).absolute())
-        return PathFinder.find_spec(name, [str(self.folder)]) if shadowed else None
+        if path is not None or _neighbour(name, self.folder) is None:
+            return None
+        usual = PathFinder.find_spec(name)
+        if usual is None or usual.origin is None or not is_users(Path(usual.origin).absolute()):
+            return None
+        return PathFinder.find_spec(name, [str(self.folder)])
 
 
 @contextmanager
 def _finding_neighbours(source: Path) -> Iterator[None]:
     """Let imports find the modules beside a file, and leave no bytecode, which could outlast a quick edit."""
-    sys.path.append(folder := str(source.parent))
-    sys.meta_path.insert(0, finder := _NeighboursFirst(source.parent))
+    folder = str(source.parent)
+    finder = _NeighboursFirst(source.parent)
+    sys.path.append(folder)
+    sys.meta_path.insert(0, finder)
     importlib.invalidate_caches()
-    writing, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    earlier_setting = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
     try:
         yield
     finally:
-        sys.dont_write_bytecode = writing
+        sys.dont_write_bytecode = earlier_setting
         sys.meta_path.remove(finder)
         if folder in sys.path:  # the last such entry, since the file may have added its folder too
             del sys.path[-1 - sys.path[::-1].index(folder)]
 
 
-def _users_place(module: ModuleType) -> Path | None:
+def _users_location(module: ModuleType) -> Path | None:
     """The file or the folder of a module, if it is the user's."""
-    spec = getattr(module, "__dict__", {}).get("__spec__")
-    places = [] if spec is None else [spec.origin] if spec.has_location else spec.submodule_search_locations or []
-    return next((place for place in map(Path, places) if is_users(place.absolute())), None)
+    spec = getattr(module, "__dict__", {}).get("__spec__")  # to ask for the attribute could load a lazy module
+    if spec is None:
+        return None
+    locations = [spec.origin] if spec.has_location else spec.submodule_search_locations
+    return next((path for path in map(Path, locations or []) if is_users(path.absolute())), None)

@@ -17,7 +17,7 @@ from lengthgen.store.files import file_digest
 
 _EVENTS = frozenset({"open", "sqlite3.connect", "os.listdir", "os.scandir"})
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-"""Without any of these a file is an input, even if it is open for writing too, as `np.memmap` opens one."""
+"""Without any of these flags a file is an input, even if it is open for writing too, as `np.memmap` opens one."""
 _NOT_THE_USERS = [
     *(Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib")),
     Path(__file__).parents[1],
@@ -36,7 +36,7 @@ class FileLog:
     """What one of the user's modules has done with the user's files."""
 
     of_plugin: bool
-    """The module is one that a study names. What others do at its call then goes to this log, and not to theirs."""
+    """Whether a study names the module. What other modules do at its call then goes to this log, and not to theirs."""
     read: dict[Path, str] = field(default_factory=dict)
     """The digest of each file when it was first read."""
     written: set[Path] = field(default_factory=set)
@@ -54,11 +54,14 @@ class FileLog:
         for known in (self.read, self.pinned):
             for file in [file for file, digest in known.items() if not digest_matches(file, digest)]:
                 del known[file]
-        self.listed = {folder: names_in(folder) for folder in self.listed}
+        self.listed = {folder: _names_in(folder) for folder in self.listed}
+
+    def listings_match(self) -> bool:
+        return all(_names_in(folder) == names for folder, names in self.listed.items())
 
 
 _WATCHED: dict[int, tuple[ModuleType, FileLog]] = {}
-"""By the id of a module's globals, which is how a frame names its module."""
+"""By the id of a module's globals, which is how a frame names its module. Holding the module keeps that id in use."""
 
 
 def digest_of(file: Path) -> str:
@@ -73,7 +76,7 @@ def digest_matches(file: Path, digest: str) -> bool:
     return file.is_file() and digest_of(file) == digest
 
 
-def names_in(folder: Path) -> frozenset[str]:
+def _names_in(folder: Path) -> frozenset[str]:
     return frozenset(entry.name for entry in folder.glob("*"))
 
 
@@ -86,11 +89,13 @@ def is_users(path: Path) -> bool:
 def watch(module: ModuleType, is_plugin: bool = False) -> FileLog:
     """Return the log of the files that the module's code opens, from the first such call on."""
     _listen()
-    return _WATCHED.setdefault(id(vars(module)), (module, FileLog(is_plugin)))[1]
+    _, log = _WATCHED.setdefault(id(vars(module)), (module, FileLog(is_plugin)))
+    return log
 
 
 @cache
 def _listen() -> None:
+    """Add the audit hook once. Python cannot remove a hook, so a process without plug-ins never gets it."""
     sys.addaudithook(_audit)
 
 
@@ -98,17 +103,19 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS or not isinstance(arguments[0], str | bytes | os.PathLike):
         return
     caller = sys._getframe().f_back
-    if not (logs := set(_logs_of_callers(caller))):
+    logs = set(_logs_of_callers(caller))
+    if caller is None or not logs:
         return
-    assert caller is not None
-    logs = {log for log in logs if log.of_plugin} or logs
     path = Path(os.path.normpath(Path(os.fsdecode(arguments[0])).absolute()))
     if path.suffix == ".pyc" and path.parent.name == "__pycache__" and path.name.count(".") == 2:
-        path = Path(source_from_cache(str(path)))
-    for log in logs if is_users(path) else ():
+        path = Path(source_from_cache(str(path)))  # with bytecode at hand, Python never opens the source
+    if not is_users(path):
+        return
+    of_plugins = {log for log in logs if log.of_plugin}
+    for log in of_plugins or logs:
         if event.startswith("os."):
-            if not caller.f_globals["__name__"].startswith("importlib"):
-                log.listed.setdefault(path, names_in(path))
+            if not caller.f_globals["__name__"].startswith("importlib"):  # it lists every folder that it searches
+                log.listed.setdefault(path, _names_in(path))
         elif event == "open" and arguments[2] & _WRITING:
             log.written.add(path)
         elif path.is_file() and os.access(path, os.R_OK):
@@ -118,11 +125,12 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 def _logs_of_callers(frame: FrameType | None) -> Iterator[FileLog]:
     """Yield the log of each watched module on the stack, unless the file is opened for somebody else's own needs."""
     while frame is not None:
-        name, watched = str(frame.f_globals.get("__name__")), _WATCHED.get(id(frame.f_globals))
+        name = str(frame.f_globals.get("__name__"))
+        watched = _WATCHED.get(id(frame.f_globals))
         if watched is not None:
             yield watched[1]
         elif name == "linecache" or (name.startswith("lengthgen.") and name not in _ON_BEHALF):
-            return
+            return  # a traceback reads the source, or we read a file of our own
         elif frame.f_code.co_name == "<module>" and not is_users(Path(frame.f_code.co_filename)):
             return  # a library reads its settings while it is imported
         frame = frame.f_back

@@ -12,7 +12,7 @@ import time
 import numpy as np
 from common import in_new_process, print_machine, print_table, resident_megabytes
 
-from lengthgen.runs.stored import StoredMethod, restore_predictor
+from lengthgen.runs.stored import StoredRun
 from lengthgen.store.run_folder import RunFolder
 
 sys.set_int_max_str_digits(0)
@@ -42,8 +42,8 @@ def add(a, b, step=2000):
 
 
 def teacher_forced(run):
-    stored = StoredMethod(RunFolder.open(run), None, trust_code=False)
-    model, started, right = restore_predictor(stored, "cpu"), time.perf_counter(), True
+    stored = StoredRun(RunFolder.open(run), None, trust_code=False)
+    model, started, right = stored.predictor("cpu"), time.perf_counter(), True
     for a, b in ((digits(10**6, 0), digits(10**6, 1)), ("9" * 10**6, "1")):
         example = stored.task.pose(f"{a}+{b}")
         guess = model.predict(example, np.random.default_rng(0)).guess[example.target[:, 1:]]

@@ -24,7 +24,7 @@ from rule_tasks import TARGETS
 
 from lengthgen.evaluation.decoding import read_answer
 from lengthgen.runs.loading import attempt
-from lengthgen.runs.stored import StoredMethod, restore_predictor
+from lengthgen.runs.stored import StoredRun
 from lengthgen.store.run_folder import RunFolder
 
 PAIRS, LONGEST, TESTS, TEST_LENGTH, SEEDS = 30_000, 10, 100, 1000, range(5, 10)
@@ -57,8 +57,8 @@ def discover(scratch, task, seed):
 
 def count_right(run, pairs):
     """Teacher-forced, which for exact match equals greedy decoding. The first prompt is decoded too, to show that."""
-    stored = StoredMethod(RunFolder.open(run), None, trust_code=False)
-    task, model, right = stored.task, restore_predictor(stored, "cpu"), []
+    stored = StoredRun(RunFolder.open(run), None, trust_code=False)
+    task, model, right = stored.task, stored.predictor("cpu"), []
     for prompt, answer in pairs:
         example = task.examples_of([(prompt, answer)])
         scored = example.target[:, 1:]

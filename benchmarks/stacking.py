@@ -15,7 +15,7 @@ from common import print_machine, print_table, race
 from lengthgen.devices import Hardware, without_denormals
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
-from lengthgen.study.plan import StudyPlan
+from lengthgen.study.reconcile import reconcile
 from lengthgen.training.stack import step_for
 
 SEEDS = 8
@@ -31,8 +31,8 @@ def seconds_a_step(case, device, steps):
     """The time that each way takes for one step of one seed."""
     recipe, name = case.split(":")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup, without_denormals():
-        plan = StudyPlan(read_study(recipe), StudyFolder(Path(folder)), [name], Hardware(device))
-        training, task = next(iter(plan.runs.values())).methods[0].training, plan.tasks[name]
+        plan = reconcile(read_study(recipe), StudyFolder(Path(folder)), [name], Hardware(device))
+        training, task = plan.methods[name].method, plan.methods[name].task
 
         def contender(stack, compiled):
             spec = replace(training, train=training.train.model_copy(update={"compile": compiled}))

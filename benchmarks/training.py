@@ -11,7 +11,7 @@ from common import print_machine, print_table, race
 from torch.nn.functional import cross_entropy
 from x_transformers import Decoder, TransformerWrapper
 
-from lengthgen.runs.spec import TrainingSpec
+from lengthgen.methods.method import Method
 
 BATCH, STEPS = 100, 3
 
@@ -24,7 +24,7 @@ def ours(one_length=False):
         "model": {"layers": 1, "heads": 4, "width": 512, "feed_forward": 2048},
         "train": {"batch_size": BATCH, "learning_rate": 1e-4},
     }
-    spec = TrainingSpec.read(table, Path())
+    spec = Method.read(table, Path())
     task = spec.task.build()
     spec = spec.settle(task.footprint(None), task.footprint(None))
     return spec.trainer(task, 0, 0)

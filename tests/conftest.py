@@ -1,7 +1,7 @@
 import gc
 import os
 
-from lengthgen.execution.pool import WORKER_ENVIRONMENT
+from lengthgen.launch.worker import WORKER_ENVIRONMENT
 
 os.environ.update(WORKER_ENVIRONMENT)  # xdist's processes train too, and start after this
 
@@ -14,7 +14,7 @@ def pytest_collection(session):
 
 def pytest_collection_modifyitems(items):
     """The slowest folders go first, so that no process is left alone with them at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("certify", "checks", "theory", "execution"))
+    items.sort(key=lambda item: item.path.parent.name not in ("certify", "checks", "theory", "launch"))
 
 
 def pytest_collection_finish():

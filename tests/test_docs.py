@@ -7,11 +7,9 @@ import sys
 
 import pytest
 
-from lengthgen.devices import Hardware
-from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
-from lengthgen.study.plan import StudyPlan
 from tests.support.commands import EXAMPLES, ROOT
+from tests.support.studies import plan_of
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -41,7 +39,7 @@ def test_python_examples_run(code, tmp_path, monkeypatch):
 def test_study_files_are_valid(text, tmp_path):
     (tmp_path / "study.toml").write_text(text, "utf-8")
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
-    assert StudyPlan(read_study(tmp_path / "study.toml"), StudyFolder(tmp_path / "out"), None, Hardware("cpu")).runs
+    assert plan_of(read_study(tmp_path / "study.toml"), tmp_path / "out").runs()
 
 
 def anchors(page):

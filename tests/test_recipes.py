@@ -11,7 +11,6 @@ from lengthgen import devices, recipes
 from lengthgen.devices import Hardware
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
-from lengthgen.study.plan import StudyPlan
 from lengthgen.study.tuning import Tuner
 
 MOST_PARAMETERS = 60_000_000
@@ -19,7 +18,7 @@ MOST_PARAMETERS = 60_000_000
 
 @pytest.fixture(scope="module")
 def corpora(tmp_path_factory):
-    return tmp_path_factory.mktemp("shelf")
+    return tmp_path_factory.mktemp("corpora")
 
 
 @pytest.fixture(autouse=True)
@@ -48,15 +47,16 @@ def test_a_recipe_builds_and_takes_a_step(name, tmp_path, corpora, monkeypatch):
     monkeypatch.setattr(devices, "memory_of", lambda device: 80 * 10**9)  # the paper-scale ones are for GPUs
     folder = StudyFolder(tmp_path)
     folder.corpora = corpora
-    tuner = Tuner(read_study(name), folder, None)
+    study = read_study(name)
+    tuner = Tuner(study, folder, list(study.methods))
+    plan = tuner.plan_methods(Hardware("cpu"))
     if tuner.undecided:  # every trial is built, and the first of each method takes the step
-        tuner.plan_trials(Hardware("cpu"))
-        assert len({len(draft.tune.points()) for draft in tuner.study().methods.values() if draft.tune}) == 1
-    plan = StudyPlan(tuner.study(), folder, None, Hardware("cpu"))
-    for method in {run.methods[0].name: run.methods[0] for run in plan.runs.values()}.values():
-        spec, task = method.training, plan.tasks[method.name]
+        tuner.plan_trials(plan, Hardware("cpu"))
+        assert len({len(draft.tune.points()) for draft in study.methods.values() if draft.tune}) == 1
+    for planned in {methods[0].name: methods[0] for methods in plan.runs().values()}.values():
+        spec, task = planned.method, planned.task
         # The plan has built each model whole, without storage. To step, a very large one keeps a single layer.
-        if plan.records[method.name].parameters > MOST_PARAMETERS:
+        if planned.record.parameters > MOST_PARAMETERS:
             spec = replace(spec, model=spec.model.model_copy(update={"layers": 1}))
         trainer = replace(spec, train=spec.train.model_copy(update={"batch_size": 1})).trainer(task, 0, 0)
         before = trainer.decoder.head.weight.clone()

@@ -15,14 +15,14 @@ from .model.custom import Block as Block
 from .model.custom import Model as Model
 from .patterns import pattern as pattern
 from .pretrained.extension import extend as extend
-from .report.summary import read as read
 from .runs.loading import load as load
+from .study.stages import run as run
+from .study.summary import read as read
 from .tasks import Column as Column
 from .tasks import Columns as Columns
 from .tasks import Example as Example
 from .tasks import Task as Task
 from .theory.curves import score_curve as score_curve
 from .weightings import weighting as weighting
-from .workflow import run as run
 
 __version__: str

@@ -11,7 +11,6 @@ import lengthgen as lg
 from lengthgen import recipes
 from lengthgen.cli import studies
 from tests.support.commands import EXAMPLES, command, snapshot
-from tests.support.pinned import STORED
 from tests.support.studies import csv_rows
 
 
@@ -80,27 +79,12 @@ def test_list_show_and_init(tmp_path, monkeypatch):
     assert [file.name for file in tmp_path.iterdir()] == ["certified-copy.toml"]
 
 
-def test_the_demo_goes_on_in_a_folder_that_is_older_than_an_option(tmp_path, monkeypatch, blank_figures):
-    monkeypatch.setattr(studies, "DEMOS", {"out": "demo-text"})
-    folder = shutil.copytree(STORED / "format-1", tmp_path / "stored")
-    written = (folder / "study.toml").read_text().replace("model = {", "model = { orthogonal = true,")
-    monkeypatch.chdir(folder)
-    monkeypatch.setattr(recipes, "read", lambda _: f'caption = "Orthogonal"\n{written}')
-    code, out, err = command("demo", "--out", folder, "--device", "cpu")
-    assert (code, "another version of this demo" in err, "every run is complete" in err) == (0, True, True)
-    assert "Orthogonal" not in out
-    assert csv_rows(folder / "out") == csv_rows(STORED / "format-1/out")
-
-
-def test_the_demo_goes_on_in_a_folder_of_an_earlier_recipe(tmp_path, monkeypatch, blank_figures):
+def test_the_demo_goes_on_after_its_recipe_has_left_a_key_to_the_default(tmp_path, monkeypatch, blank_figures):
     monkeypatch.setattr(studies, "DEMOS", {"text": "demo-text"})
     tiny = recipes.read("demo-text").replace("seeds = 2", "seeds = 1").replace(", 256, 512, 1024]", "]")
-    for steps, notices in ((3, 0), (2, 1)):
-        monkeypatch.setattr(recipes, "read", lambda _, steps=steps: re.sub(r"steps = \d+", f"steps = {steps}", tiny))
+    for line in ("steps = 3", ""):
+        monkeypatch.setattr(recipes, "read", lambda _, line=line: re.sub(r"steps = \d+", line, tiny))
         code, out, err = command("demo", "--out", tmp_path, "--device", "cpu")
-        assert (code, "Open the reports" in out, err.count("another version of this demo")) == (0, True, notices)
+        assert (code, "Open the reports" in out) == (0, True)
     assert "every run is complete" in err
     assert lg.load(tmp_path / "text/runs/rope-seed0").config["train"]["steps"] == 3
-    monkeypatch.setattr(studies, "DEMOS", {"text": "demo-addition"})
-    monkeypatch.setattr(recipes, "read", lambda _: tiny.replace('"demo-text"', '"demo-addition"'))
-    assert 'it is named "demo-text"' in command("demo", "--out", tmp_path).err

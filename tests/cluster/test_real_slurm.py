@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.store import queue
+from lengthgen.launch.slurm import queue
 from lengthgen.store.run_folder import RunFolder
 from tests.support.commands import command, wait_until, write_study
 from tests.support.processes import Command
@@ -77,7 +77,7 @@ def test_an_array_survives_preemption_and_the_time_limit(study, tmp_path):
     assert (code, "Sent 2 runs" in shown) == (0, True), err
     assert [job_of(run).partition("_")[2] for run in runs] == ["0", "1"]
 
-    until(lambda: all(run.status().state == "training" and run.status().step for run in runs))
+    until(lambda: all(queue.status_of(run).state == "training" and run.status().step for run in runs))
     assert set(slurm("squeue", "--noheader", "--format=%N").split()) == {"node1", "node2"}
     assert "2 training" in command("status", out).out
     assert "unfinished: 2" in command("report", out).out

@@ -59,8 +59,8 @@ def test_a_study_stores_them_and_tells_one_mix_from_another(tmp_path, blank_figu
     assert "only the last 19 tokens can reach" in (tmp_path / "out/report.html").read_text("utf-8")
     config = lg.load(tmp_path / "out/runs/a-seed0").config
     assert (config["per_layer"][1]["pattern"]["size"], config["weighting"]) == (10, {"kind": "stick-breaking"})
-    assert "weighting.kind = 'stick-breaking', not 'softmax'" in " ".join(run(mix).err.split())
-    assert "trained with per_layer" in " ".join(run("weighting=stick-breaking").err.split())
+    assert "weighting.kind = 'stick-breaking', not 'softmax'" in " ".join(run(mix, "weighting=softmax").err.split())
+    assert "trained with per_layer" in " ".join(run("weighting=stick-breaking", "per_layer=[]").err.split())
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_answers_equal_those_of_generate(family, options, method):
 def test_each_token_of_a_context_is_read_once_for_all_lengths_and_questions():
     check, read = SelfCheck(tiny("llama")), []
     reader, (stock, other) = ContextReader(check, []), (EXTENSIONS.choose("stock").build(TRAINED, n) for n in (99, 100))
-    assert check.resumes
+    assert check.can_extend_cache
     check.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0].numel()))
     for size in (20, 50, 100):
         reader.ask(stock, TEXT[:size], REQUESTS, keep=True)

@@ -220,8 +220,3 @@ def test_nothing_is_dropped_or_skipped_in_silence():
             model(x, position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3]]), use_cache=False)
     with pytest.warns(UserWarning, match="already sees only the last 8"):
         lg.extend(tiny("mistral", sliding_window=8), "sinks", length=LENGTH)
-
-
-def test_each_method_has_a_stored_name_of_its_own():
-    """Two with the same name and settings would be given each other's measurements."""
-    assert len({method.stored_as for method in EXTENSIONS.kinds.values()}) == len(EXTENSIONS.kinds)

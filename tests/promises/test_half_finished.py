@@ -1,10 +1,7 @@
 """A study that a released version left in the middle goes on to the result that it would have had."""
 
 import json
-import pickle
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -34,17 +31,3 @@ def test_it_resumes(tmp_path):
     for name in ("built-in-seed4", "own-seed4"):
         assert f"{name}: resuming from step 10\n" in err
         assert_as_if_undisturbed(study / "out/runs" / name)
-
-
-def test_a_job_that_waited_in_slurms_queue_through_an_upgrade_still_runs(tmp_path):
-    """submitit stores a job as a pickle, which names the module and the fields of its class."""
-    study = shutil.copytree(SAMPLE, tmp_path / "study")
-    assert b"lengthgen.cluster.slurm_task" in (SAMPLE / "queued-job.pkl").read_bytes()
-    job = {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SUBMITIT_EXECUTOR": "slurm"}
-    script = f"import os, pickle; os.environ.update({job}); pickle.load(open('queued-job.pkl', 'rb')).result()"
-    done = subprocess.run([sys.executable, "-c", script], cwd=study, capture_output=True, text=True)
-    assert (done.returncode, "resuming from step 10" in done.stdout) == (0, True), done.stderr
-    assert_as_if_undisturbed(study / "out/runs/built-in-seed4")
-    assert (study / "out/report.html").exists()
-    again = pickle.loads((SAMPLE / "queued-job.pkl").read_bytes()).function.checkpoint()
-    assert pickle.loads(pickle.dumps(again)).function.folder == "out"

@@ -1,4 +1,4 @@
-"""Every released signature, flag and study key is still there, and whatever has been added is optional."""
+"""Every signature, flag and study key that the released manual shows is still there, and what is added is optional."""
 
 import inspect
 import json
@@ -10,14 +10,14 @@ import lengthgen as lg
 from lengthgen.attention import Shape, Tile, Tokens
 from lengthgen.cli import app
 from lengthgen.cli.catalogue import families
-from lengthgen.config.spec import StudySizes
 from lengthgen.diagnostics.diagnosis import Diagnosis
 from lengthgen.pretrained.extension import Extension
+from lengthgen.probe.options import ProbeOptions
 from lengthgen.recipes import names as recipe_names
 from lengthgen.runs.loading import TrainedModel
 from lengthgen.study.file import read_study
+from lengthgen.study.summary import Results
 from lengthgen.theory.curves import ScoreCurve
-from lengthgen.workflow import Results
 from tests.support.pinned import pinned
 
 # Objects that a program gets from the library, or that its hooks are given. It never builds them.
@@ -30,7 +30,6 @@ HANDED = {
     "shape": Shape,
     "tile": Tile,
     "tile.keys": Tokens,
-    "extent": StudySizes,
 }
 REQUIRED = "required"
 
@@ -76,6 +75,10 @@ def command_line():
             flag, info = argument.name if argument.name.startswith("-") else f"argument {place}", argument.field_info
             found[name][flag] = REQUIRED if argument.required else "optional" if info.default is info.empty else None
             found[name][flag] = found[name][flag] or str(info.default)
+    for name, field in ProbeOptions.model_fields.items():  # an open flag takes its folder's value, or else these
+        if found["probe"].get(f"--{name}") == "None":
+            default = field.default
+            found["probe"][f"--{name}"] = ",".join(default) if isinstance(default, list) else str(default)
     return found
 
 

@@ -10,7 +10,7 @@ import torch
 from lengthgen.evaluation import EvalConfig, evaluator_for
 from lengthgen.evaluation.predictor import Prediction
 from lengthgen.ids import IDS
-from lengthgen.runs.spec import TrainingSpec
+from lengthgen.methods.method import Method
 from lengthgen.tasks import TASKS, Size
 from tests.support.pinned import STORED, pinned
 
@@ -45,7 +45,7 @@ STEPS = 12
 def trainer_for(table, corpora):
     model = {"width": 16, "heads": 2} | table.get("model", {})
     train = {"steps": STEPS, "batch_size": 8, "learning_rate": 1e-2, "warmup": 2} | table.get("train", {})
-    spec = TrainingSpec.read(table | {"model": model, "train": train}, STORED / "half-finished-format-1")
+    spec = Method.read(table | {"model": model, "train": train}, STORED / "half-finished-format-1")
     task = spec.task.build()
     task.prepare(Path(), corpora)
     spec = spec.settle(task.footprint(None), task.footprint(Size(16)))

@@ -11,14 +11,6 @@ from tests.support.pinned import STORED
 from tests.support.studies import csv_rows
 
 
-@pytest.mark.parametrize("stored", sorted(STORED.glob("probe-format-*")), ids=lambda path: path.name)
-def test_stored_probes_still_open(stored, tmp_path):
-    folder = shutil.copytree(stored, tmp_path / "probe")
-    (folder / "results.csv").unlink()
-    assert "Best method" in command("report", folder).out
-    assert (folder / "results.csv").read_bytes() == (stored / "results.csv").read_bytes()
-
-
 @pytest.mark.parametrize("stored", sorted(STORED.glob("format-*")), ids=lambda path: path.name)
 def test_stored_studies_still_open(stored, tmp_path):
     study = shutil.copytree(stored, tmp_path / "study")

@@ -13,7 +13,7 @@ import torch
 from lengthgen.probe import runner
 from lengthgen.probe.options import ProbeOptions
 from lengthgen.store.files import digest
-from lengthgen.store.migrate_probe import old_measurement_file
+from lengthgen.store.migrate import old_measurement_file
 from lengthgen.store.probe_folder import ProbeFolder
 from tests.support.commands import command, snapshot
 from tests.support.pinned import STORED, pinned

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from lengthgen.report import comparisons
+from lengthgen.study.file import read_study
 from tests.support.results import made_up_method
+from tests.support.studies import plan_of
 
 TABLES = (comparisons.seeds_won, comparisons.differences, comparisons.mean_differences)
 
@@ -23,16 +25,19 @@ def test_differences_pair_by_seed():
 def test_perplexities_on_other_targets_are_not_compared(part):
     a, b, c = (made_up_method([(4, 4, 4)], "perplexity", name) for name in "abc")
     record = c.record
-    {"digest": record.setup.data, "windows": record.settings["exam"], "bos": record.setup.task}[part][part] = False
+    {"digest": record.spec.data, "windows": record.spec.tests, "bos": record.spec.task}[part][part] = False
     assert [row[0] for row in comparisons.differences([a, b, c]).rows] == ["b ÷ a"]
 
 
-def test_methods_are_paired_only_on_one_task():
+def test_methods_are_paired_only_on_one_task(tmp_path):
     tasks = {"a": {"kind": "copy"}, "b": {"kind": "reverse"}, "c": {"kind": "copy", "spaces": 0.1}}
-    tasks |= {name: {"kind": "multiplication", "multiplier_digits": n} for n, name in enumerate("de")}
+    tasks |= {name: {"kind": "multiplication", "multiplier_digits": n} for n, name in enumerate("de", 1)}
+    records = plan_of(
+        read_study({"methods": {name: {"task": task} for name, task in tasks.items()}}), tmp_path
+    ).records()
     methods = [made_up_method([(1, 1, 0)], name=name) for name in tasks]
     for method in methods:
-        method.record.setup.task |= {"spaces": 0} | tasks[method.name]
+        method.record.problems = records[method.name].problems
     assert [row[0] for row in comparisons.differences(methods).rows] == ["c − a"]
 
 

@@ -43,7 +43,7 @@ def test_scores_of_deleted_weights_are_never_reused(stored):
 
 def test_a_diagnosis_with_other_options_is_made_again(stored):
     run = RunFolder(stored / "out/runs/text-seed0")
-    settings = run.config().methods["text-scaled"].settings
+    settings = run.config().methods["text-scaled"].spec.score_settings()
     for flags, asked in ((["--skip-first"], (True, 64)), (["--skip-first", "--examples", 2], (True, 2))):
         assert command("diagnose", run.path, "--method", "text-scaled", "--lengths", 8, *flags).code == 0
         found = run.scores(settings).cells[8, None].diagnosis

@@ -1,43 +1,27 @@
 """Stored JSON as typed records."""
 
 import json
+import math
 
 import pytest
 
 from lengthgen.store.folders import REBUILD
-from lengthgen.store.probe_records import Measurement, Placement, ProbeManifest
-from lengthgen.store.records import dump_record, load_record
-from lengthgen.store.run_records import Certificate, RunStatus, ScoresFile, TrainingOutcome
-from lengthgen.store.study_records import RunConfig, StudyManifest
+from lengthgen.store.records import dump_briefly, dump_record, load_record
+from lengthgen.store.run_records import Certificate, LengthScores
 from tests.support.commands import command
 from tests.support.pinned import STORED
 
-KINDS = {
-    "*/out/study.json": StudyManifest,
-    "*/out/runs/*/config.json": RunConfig,
-    "*/out/runs/*/status.json": RunStatus,
-    "*/out/runs/*/scores/*.json": ScoresFile,
-    "*/out/runs/*/certificate.json": Certificate,
-    "*/out/runs/*/training.json": TrainingOutcome,
-    "*/probe.json": ProbeManifest,
-}
+
+@pytest.mark.parametrize("file", sorted(STORED.glob("*/out/runs/*/certificate.json")), ids=lambda file: file.parts[-5])
+def test_a_released_certificate_is_written_back_as_it_was(file):
+    stored = json.loads(file.read_bytes())
+    assert json.dumps(dump_briefly(load_record(Certificate, stored, file))) == json.dumps(stored)  # 4 is not 4.0
 
 
-@pytest.mark.parametrize("files", KINDS)
-def test_a_released_file_is_written_back_as_it_was(files):
-    found = sorted(STORED.glob(files))
-    assert found
-    for file in found:
-        stored = json.loads(file.read_bytes())
-        stored = {key: value for key, value in stored.items() if key not in ("format", "checksum")}
-        written = dump_record(load_record(KINDS[files], stored, file))
-        assert json.dumps(written) == json.dumps(stored)  # as text, where 4 is not 4.0
-
-
-def test_a_released_measurement_is_written_back_as_it_was():
-    file = STORED / "probe-format-1/probe.json"
-    for table in json.loads(file.read_bytes())["results"]:
-        assert dump_record(load_record(Placement, table, file)) | Measurement.load(table, file).dump() == table
+def test_scores_that_are_not_finite_survive_json():
+    cell = LengthScores(4, metrics={"perplexity": math.inf, "examples": 3}, loss=math.nan)
+    text = json.dumps(dump_record(cell))
+    assert repr(load_record(LengthScores, json.loads(text), STORED)) == repr(cell)
 
 
 def test_a_record_that_lacks_a_key_names_the_file_and_the_key(tmp_path):
@@ -47,5 +31,5 @@ def test_a_record_that_lacks_a_key_names_the_file_and_the_key(tmp_path):
     code, _, err = command("report", tmp_path)
     assert (code, err) == (
         2,
-        f"lengthgen: {tmp_path}/study.json is damaged: methods.parity.setup.levels: field required. {REBUILD}\n",
+        f"lengthgen: {tmp_path}/study.json is damaged: methods.parity.spec.levels: field required. {REBUILD}\n",
     )

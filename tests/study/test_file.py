@@ -4,7 +4,7 @@ import pytest
 
 import lengthgen as lg
 from lengthgen.study.file import read_study
-from lengthgen.study.outranked import kept_values
+from lengthgen.study.outranked import outranked_keys
 from tests.support.commands import TINY, write_study
 from tests.support.studies import ADDITION
 
@@ -46,6 +46,6 @@ def test_an_option_without_a_kind_reaches_a_bare_kind(tmp_path):
         {"kind": "rope", "base": 5},
         {"kind": "window", "size": 2},
     )
-    assert kept_values(study) == ["methods.a keeps its own model.layers"]
+    assert outranked_keys(study) == ["methods.a keeps its own model.layers"]
     with pytest.raises(lg.InputError, match="cannot apply to a list"):
         read_study(file, ["encoding.base=5", "methods.a.encoding=['rope','t5']"])

@@ -5,14 +5,12 @@ import shutil
 import pytest
 
 import lengthgen as lg
-from lengthgen.devices import Hardware
 from lengthgen.store.folders import StudyFolder
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.study.file import read_study
-from lengthgen.study.outranked import kept_values
-from lengthgen.study.plan import StudyPlan, select_methods
-from lengthgen.study.tuning import Tuner
+from lengthgen.study.outranked import outranked_keys
 from tests.support.commands import command, write_study
+from tests.support.studies import plan_of
 
 pytestmark = pytest.mark.xdist_group("suite")
 
@@ -50,7 +48,10 @@ def test_an_entry_outranks_the_top_of_the_file_and_a_method_outranks_both(study)
     read = read_study(study, ["train.steps=9"])
     steps = {name: draft.table["train"]["steps"] for name, draft in read.methods.items()}
     assert steps == {"rope on forward": 4, "later on forward": 2, "rope on backward": 9, "later on backward": 2}
-    assert kept_values(read) == ["suite.forward keeps its own train.steps", "methods.later keeps its own train.steps"]
+    assert outranked_keys(read) == [
+        "suite.forward keeps its own train.steps",
+        "methods.later keeps its own train.steps",
+    ]
 
 
 def test_an_entry_gives_the_runs_of_a_study_of_its_own(results, tmp_path):
@@ -105,8 +106,7 @@ def test_an_error_names_the_key_where_it_was_written(study, tmp_path, override, 
 
 
 def planned(study, out, *overrides, only=None):
-    tuner = Tuner(read_study(study, overrides), StudyFolder(out), only)
-    return StudyPlan(tuner.study(), tuner.folder, only, Hardware("cpu"))
+    return plan_of(read_study(study, overrides), out, only)
 
 
 def starts(results):
@@ -137,8 +137,8 @@ def test_a_swept_method_is_named_with_or_without_its_task(study, tmp_path, blank
     assert command("report", out, "--methods", "rope on forward").code == 0
     assert "is a sweep" in command("report", out, "--baseline", "rope on forward").err
     read = read_study(study, changes)
-    assert select_methods(read, ["rope on forward"]) == ["rope on forward base=10", "rope on forward base=20"]
-    assert select_methods(read, ["rope base=10"]) == ["rope on forward base=10", "rope on backward base=10"]
+    assert read.select(["rope on forward"]) == ["rope on forward base=10", "rope on forward base=20"]
+    assert read.select(["rope base=10"]) == ["rope on forward base=10", "rope on backward base=10"]
     with pytest.raises(lg.InputError, match=r'"rope" stands before this one\. Choose from: rope base=10, '):
         planned(study, tmp_path / "new", *changes[:2])
 
@@ -147,7 +147,7 @@ def test_a_method_takes_the_model_that_tuning_chose_for_its_source(study, tmp_pa
     space = ["suite.forward.tune.space.model.heads=[1, 4]", "suite.forward.tune.space.model.dropout=[0.1]"]
     changes = ["seeds=1", "methods.later.tune=false", *space]
     results = lg.run(study, changes, out=tmp_path / "out", jobs=1)
-    models = {name: record.setup.model for name, record in StudyFolder(results.folder).manifest().methods.items()}
+    models = {name: record.spec.model for name, record in StudyFolder(results.folder).manifest().methods.items()}
     assert models["later on forward"]["heads"] == results.tuned["rope on forward"]["model.heads"]
     assert (models["later on forward"]["dropout"], models["later on backward"]["heads"]) == (0, 2)
 
@@ -159,7 +159,7 @@ def test_tuning_on_one_entry_leaves_the_pairs_of_another_alone(tmp_path, blank_f
 
     def validates(*changes):
         plan = planned(study, tmp_path / "out", *changes, only=["mine"])
-        return plan.records["rope on mine"].setup.task["validation"]
+        return plan.records()["rope on mine"].spec.task["validation"]
 
     assert [validates(f"suite.{entry}.tune.space.train.clip=[1, 2]") for entry in ("copy", "mine")] == [False, True]
     lg.run(study, ["seeds=1", "suite.mine.task.validation=true"], out=tmp_path / "out", methods=["mine"])
@@ -170,7 +170,7 @@ def test_each_entry_has_its_own_windows_of_a_text(tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(9000))))
     entry = '[suite.at-{0}]\ntask = {{ kind = "text", path = "text.txt", train_length = 8 }}\neval.lengths = [8, {0}]\n'
     plan = planned(write_study(tmp_path, entry.format(16) + entry.format(64) + "[methods.a]"), tmp_path / "out")
-    assert [record.eval["context"] for record in plan.records.values()] == [16, 64]
+    assert [record.spec.eval["context"] for record in plan.records().values()] == [16, 64]
 
 
 @pytest.mark.parametrize(
@@ -196,4 +196,4 @@ def test_a_key_that_has_no_effect_or_adds_an_entry_is_pointed_out(tmp_path, over
     suite = '[task]\nkind = "copy"\n[suite.bare]\ntask = "reverse"\n[suite.forward]\ntask.train_length = 3'
     study = write_study(tmp_path, suite + METHODS.replace('"rope"', '"rope"\nsweep.model.layers = [1, 2]'))
     read = read_study(study, [override])
-    assert read.notices + kept_values(read) == [notice] * bool(notice)
+    assert read.notices + outranked_keys(read) == [notice] * bool(notice)

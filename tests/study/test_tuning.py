@@ -9,10 +9,10 @@ from statistics import fmean
 import pytest
 
 import lengthgen as lg
+from lengthgen.config.tune import TuneConfig
 from lengthgen.evaluation import DecoderPredictor
-from lengthgen.execution import job
+from lengthgen.runs import training
 from lengthgen.study.file import read_study
-from lengthgen.study.tune_config import TuneConfig
 from lengthgen.training.loop import TrainingLoop
 from tests.support.commands import command, snapshot, write_study
 from tests.support.studies import TEXT, csv_rows, write_books
@@ -146,15 +146,15 @@ def test_a_sample_of_the_grid_is_the_same_for_all_and_only_grows():
 
 
 def test_it_resumes(original, tmp_path, monkeypatch):
-    trained, train = [], job.start_training
+    trained, train = [], training.start_training
 
     def interrupted(stored, *given, **options):
         if len(trained) == 7 and interrupt:
             raise KeyboardInterrupt
-        trained.append(stored.run.path.name)
+        trained.append(stored.folder.path.name)
         return train(stored, *given, **options)
 
-    monkeypatch.setattr(job, "start_training", interrupted)
+    monkeypatch.setattr(training, "start_training", interrupted)
     write_study(tmp_path, STUDY)
     interrupt = True
     assert run(tmp_path).code == 130

@@ -8,8 +8,8 @@ import torch
 from hypothesis import settings
 from matplotlib.figure import Figure
 
-from lengthgen.execution import local, pool
-from lengthgen.study.plugin_checker import PluginChecker, judge
+from lengthgen.checks.process import PluginChecker, judge
+from lengthgen.launch import local
 from tests.support.commands import command, write_study
 from tests.support.in_process import run_in_this_process
 from tests.support.studies import ADDITION
@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 sys.set_int_max_str_digits(0)
 _ASK_A_PROCESS = PluginChecker._ask
+_RUN_IN_WORKERS = local.run_in_workers
 
 
 def pytest_runtest_setup(item):
@@ -49,7 +50,7 @@ def blank_figures(monkeypatch):
 
 @pytest.fixture
 def real_workers(monkeypatch):
-    monkeypatch.setattr(local, "run_in_workers", pool.run_in_workers)
+    monkeypatch.setattr(local, "run_in_workers", _RUN_IN_WORKERS)
     monkeypatch.setattr(PluginChecker, "_ask", _ASK_A_PROCESS)
 
 

@@ -5,23 +5,18 @@ from threading import Event
 import torch
 
 from lengthgen.devices import without_denormals
-from lengthgen.execution.job import RunJob, execute_jobs
-from lengthgen.execution.pool import runs_at_once
-from lengthgen.runs.request import group_stacks
+from lengthgen.runs.training import Workplace, carry_out
 from lengthgen.training.distributed import DistributedGroup
 
 
-def run_in_this_process(folder, requests, slots, listener):
-    """Stands in for `run_in_workers`, around the same `RunJob`. The tests in execution/ use real workers."""
-    listener.begin({request.run: request.steps for request in requests}, runs_at_once(requests, len(slots)))
+def run_in_this_process(work, devices, listener):
+    """Stands in for `run_in_workers`, around the same `carry_out`. The tests in launch/ use real workers."""
+    listener.begin(work.stacks, len(devices))
     outcomes, threads = {}, torch.get_num_threads()
-    for stack in group_stacks(requests):
-        jobs = [
-            RunJob(folder.run(each.run), each.methods, slots[0], listener, Event(), DistributedGroup())
-            for each in stack
-        ]
+    workplace = Workplace(devices[0], DistributedGroup(), Event(), listener.notice, listener.update)
+    for stack in work.stacks:
         with without_denormals():
-            statuses = execute_jobs(jobs)
+            statuses = carry_out([(work.folder.run(each.run), each.methods) for each in stack], workplace)
         for request, status in zip(stack, statuses, strict=True):
             outcomes[request.run] = status
             listener.finish(request.run, status)

@@ -6,13 +6,13 @@ import sys
 
 from matplotlib.figure import Figure
 
+from lengthgen.checks.process import PluginChecker, Verdict
 from lengthgen.cli import main
-from lengthgen.execution import local
-from lengthgen.study.plugin_checker import PluginChecker, Verdict
+from lengthgen.launch import local
 from tests.support.in_process import run_in_this_process
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["lengthgen.cli", "lengthgen.workflow", "lengthgen.report.page", "torch._dynamo"])
+_SERVER.set_forkserver_preload(["lengthgen.cli", "lengthgen.study.stages", "lengthgen.report.page", "torch._dynamo"])
 
 
 class Command:

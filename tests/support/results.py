@@ -1,20 +1,25 @@
 """Makes up results whose verdicts are known."""
 
+from dataclasses import fields
 from pathlib import Path
 
 from lengthgen.report.results import MethodResult, RunResult
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_records import LengthScores, RunScores, RunStatus
-from lengthgen.store.study_records import MethodRecord, TrainingRecord
+from lengthgen.store.run_spec import RunSpec
+from lengthgen.store.study_records import MethodRecord
 
 LENGTHS = (10, 20, 40)
 
 
 def made_up_method(curves, metric="exact_match", name="m", seeds=None):
     """A run for each curve: its scores at LENGTHS, with None for out of range, or else its state."""
-    training = TrainingRecord({"train_length": 10}, {}, [], {}, {}, {}, data={}, levels=1, extent={}, code={})
-    limits, sizes = {"threshold": 0.95, "tolerance": 0.1}, [(length, None) for length in LENGTHS]
-    record = MethodRecord(training, limits, {"exam": {}}, sizes, metric, "digits", None, 0, [], [])
+    spec = RunSpec(**{field.name: {} for field in fields(RunSpec)})
+    spec.task.update(train_length=10, held_out=0.1, bos=True)
+    spec.train.update(select=None)
+    spec.eval.update(threshold=0.95, tolerance=0.1, split="test", examples=0)
+    spec.tests.update(shifts={})
+    record = MethodRecord(spec, [(length, None) for length in LENGTHS], metric, "digits", None, [], 0, [], [])
     runs = []
     for n, curve in enumerate(curves):
         scores = RunScores({})

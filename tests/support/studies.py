@@ -2,6 +2,10 @@
 
 import csv
 
+from lengthgen.devices import Hardware
+from lengthgen.store.folders import StudyFolder
+from lengthgen.study.tuning import Tuner
+
 ADDITION = """lengths = [3, 6]
 [task]
 kind = "addition"
@@ -33,6 +37,11 @@ eval.lengths = [16]
 def csv_rows(folder):
     with (folder / "results.csv").open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def plan_of(study, out, only=None, device="cpu"):
+    """Check a study that has been read, as a run into the folder `out` would."""
+    return Tuner(study, StudyFolder(out), study.select(only)).plan_methods(Hardware(device))
 
 
 def write_books(folder):

@@ -4,13 +4,13 @@ import json
 import random
 from pathlib import Path
 
-from lengthgen.runs.spec import TrainingSpec
+from lengthgen.methods.method import Method
 from lengthgen.tasks import Size
 
 
 def trainer_for(init_seed=0, data_seed=0, *, folder=None, device="cpu", **table):
     table = {"task": "addition", **table, "model": {"width": 16, "heads": 2, **table.get("model", {})}}
-    spec = TrainingSpec.read(table, Path())
+    spec = Method.read(table, Path())
     task = spec.task.build()
     if folder is not None:
         task.prepare(folder, folder)

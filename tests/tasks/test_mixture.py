@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 
 import lengthgen as lg
-from lengthgen.devices import Hardware
 from lengthgen.evaluation import EvalConfig, evaluator_for
 from lengthgen.evaluation.predictor import Prediction
-from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
-from lengthgen.study.plan import StudyPlan
 from lengthgen.tasks import Size
 from tests.support.commands import EXAMPLES, command, write_study
+from tests.support.studies import plan_of
 from tests.support.tasks import make_task, spelled
 
 PARTS = {"add": {"kind": "addition", "weight": 6}, "copy": {"kind": "copy", "weight": 3}, "far": {"kind": "reverse"}}
@@ -79,7 +77,7 @@ def test_methods_are_compared_where_their_headlines_are_of_the_same_tests(tmp_pa
         "mean": {"kind": "mixture", "parts": PARTS},
     }
     study = read_study({"methods": {name: {"task": task} for name, task in methods.items()}})
-    records = StudyPlan(study, StudyFolder(tmp_path), None, Hardware("cpu")).records
+    records = plan_of(study, tmp_path).records()
     assert [records["a"].has_same_task(record) for record in records.values()] == [True, True, True, False]
     assert records["helped"].unit == records["a"].unit
 

@@ -9,14 +9,13 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.devices import Hardware
 from lengthgen.evaluation import EvalConfig, evaluator_for
 from lengthgen.evaluation.predictor import Prediction
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
-from lengthgen.study.plan import StudyPlan
 from lengthgen.tasks import Size
 from tests.support.commands import command, write_study
+from tests.support.studies import plan_of
 from tests.support.tasks import make_task, spelled
 
 RNG = np.random.default_rng(0)
@@ -37,7 +36,7 @@ def pairs_task(folder, **options):
 
 def plan_for(folder, *changes):
     study = read_study(write_study(folder, STUDY), changes)
-    return StudyPlan(study, StudyFolder(folder / "out"), None, Hardware("cpu"))
+    return plan_of(study, folder / "out")
 
 
 def prompts(task, sequences):
@@ -82,8 +81,8 @@ def test_methods_with_other_splits_share_their_tests_and_a_seed_draws_others(tmp
 
 def test_bins_one_length_and_a_training_length_that_no_pair_has(tmp_path):
     assert set(map(len, scored_prompts(pairs_task(tmp_path, min_length=4, bin_width=5), 5))) == {5}
-    records = plan_for(tmp_path, "task.train_length=4").records
-    assert (records["a"].train_length, records["a"].eval["lengths"]) == (3, [3, 5, 8])
+    records = plan_for(tmp_path, "task.train_length=4").records()
+    assert (records["a"].train_length, records["a"].spec.eval["lengths"]) == (3, [3, 5, 8])
     task, rng = pairs_task(tmp_path, bin_width=3, one_length=True), np.random.default_rng(0)
     assert set(map(len, scored_prompts(task, 5))) == {3, 5}
     assert {frozenset(map(len, prompts(task, task.training_batch(rng, 9)))) for _ in range(30)} == {
@@ -143,7 +142,7 @@ def test_a_file_of_longer_tests_and_one_method_that_chooses(tmp_path):
     write_pairs(tmp_path / "pairs.jsonl")
     write_pairs(tmp_path / "tests.jsonl", [*WORDS[-50:], *(word + "0" for word in WORDS[-12:])])
     plan = plan_for(tmp_path, "task.test_path=tests.jsonl", "methods.b={encoding = 'none', train.select = 5}")
-    assert [record.eval["lengths"] for record in plan.records.values()] == [[5, 8, 9]] * 2
+    assert [record.spec.eval["lengths"] for record in plan.records().values()] == [[5, 8, 9]] * 2
     train, validation, test = (set(rows["prompt"]) for rows in plan.tasks["a"].split)
     assert plan.tasks["a"] is plan.tasks["b"] and validation and not (train | validation) & test
     assert len(evaluator_for(plan.tasks["a"])(plan.tasks["a"], EvalConfig()).diagnosis_inputs(9, 64)) == 12

@@ -9,6 +9,7 @@ import torch
 
 import lengthgen as lg
 from lengthgen.cli.progress import StudyProgress
+from lengthgen.launch.launcher import RunRequest
 from lengthgen.store.run_records import RunStatus
 from lengthgen.training import stack
 from lengthgen.training.checkpoints import read_tensors
@@ -122,8 +123,7 @@ def test_a_seed_whose_batch_cannot_be_made_fails_alone(alone, tmp_path, stack_si
 
 def test_the_time_left_is_that_of_the_whole_stack(capsys):
     progress, runs = StudyProgress(), [f"a-seed{seed}" for seed in range(8)]
-    progress.stacked(dict.fromkeys(runs, 8))
-    progress.begin(dict.fromkeys(runs, 100), 8)
+    progress.begin([[RunRequest(run, ["a"], 100) for run in runs]], 1)
     for name in runs:
         progress.update(name, RunStatus("training", 50, 1.0, 4000 / 8))
     assert progress._outlook() == "0 of 8 runs, about 66.7 min left"

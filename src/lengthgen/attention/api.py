@@ -12,7 +12,7 @@ from lengthgen.attention.cache import Cache
 from lengthgen.attention.compile.graph import attend_in_graph, attend_layer_in_graph, fits_in_graph
 from lengthgen.attention.encoding import Encoding, Weighting
 from lengthgen.attention.hooks import Observer
-from lengthgen.attention.layer import Call, Positions, attend_eagerly, plan_and_attend_eagerly
+from lengthgen.attention.layer import Call, PlanArguments, attend_eagerly, plan_and_attend_eagerly
 from lengthgen.attention.pattern import CausalPattern, Pattern
 from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.precision import cast_for_autocast
@@ -42,7 +42,7 @@ def plan_and_attend(
 ) -> Tensor:
     """Check the arguments, make a plan for this call alone, and compute attention under it."""
     call = Call(encoding, weighting, scale, hidden, backend, cache, layer, observer, tiling)
-    positions = Positions(_CAUSAL if pattern is None else pattern, causal, ids, padding, documents)
+    positions = PlanArguments(_CAUSAL if pattern is None else pattern, causal, ids, padding, documents)
     check_call(call, positions)
     q, k, v = cast_for_autocast(q, k, v)
     check_tensors(q, k, v, encoding, weighting)

@@ -7,7 +7,7 @@ from torch import Tensor
 from lengthgen.attention.backends import BackendName
 from lengthgen.attention.cache import Cache
 from lengthgen.attention.encoding import Encoding, Weighting
-from lengthgen.attention.layer import Call, Positions
+from lengthgen.attention.layer import Call, PlanArguments
 from lengthgen.attention.pattern import Pattern, name_of
 from lengthgen.config.registry import built_in_kind
 from lengthgen.errors import InputError, suggest
@@ -15,7 +15,7 @@ from lengthgen.errors import InputError, suggest
 _BACKENDS = get_args(BackendName)
 
 
-def check_call(call: Call, positions: Positions) -> None:
+def check_call(call: Call, positions: PlanArguments) -> None:
     """Refuse objects of the wrong type, options that do not exist, and options that cannot hold together."""
     _check_type("encoding", call.encoding, Encoding, "lengthgen.encoding")
     _check_type("pattern", positions.pattern, Pattern, "lengthgen.pattern")

@@ -125,8 +125,8 @@ class Encoding(nn.Module):
         """How far the IDs of a tile's queries may lie from its first, if `transform` has a limit."""
         return None
 
-    def warnings(self, extent: StudySizes) -> list[str]:
-        """What a user should know about using these options on inputs of this extent."""
+    def warnings(self, sizes: StudySizes) -> list[str]:
+        """What a user should know about using these options on inputs of this sizes."""
         return []
 
     def parts(self) -> list["Encoding"]:

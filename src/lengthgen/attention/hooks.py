@@ -54,7 +54,7 @@ def _move_rescoring_to_queries(parts: list[Encoding], pattern: Pattern) -> list[
     return parts
 
 
-def unsuited(kind: type[Encoding], pattern: Pattern) -> str | None:
+def pattern_conflict(kind: type[Encoding], pattern: Pattern) -> str | None:
     """Say why an encoding has no meaning under a pattern, if it has none."""
     if kind._products is Encoding._products:
         return None
@@ -76,7 +76,7 @@ class Hooks:
         layer: int,
     ) -> None:
         for part in parts:
-            reason = unsuited(type(part), pattern)
+            reason = pattern_conflict(type(part), pattern)
             if reason is not None:
                 raise InputError(reason)
         parts = _move_rescoring_to_queries(parts, pattern)

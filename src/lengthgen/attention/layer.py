@@ -39,7 +39,7 @@ class Call(NamedTuple):
         return parts_of(self.encoding, self.weighting)
 
 
-class Positions(NamedTuple):
+class PlanArguments(NamedTuple):
     """The arguments of `lengthgen.attend` from which a plan is made."""
 
     pattern: Pattern
@@ -49,7 +49,7 @@ class Positions(NamedTuple):
     documents: Tensor | None
 
 
-def plan_and_attend_eagerly(q: Tensor, k: Tensor, v: Tensor, call: Call, positions: Positions) -> Tensor:
+def plan_and_attend_eagerly(q: Tensor, k: Tensor, v: Tensor, call: Call, positions: PlanArguments) -> Tensor:
     """Make the plan for a single call, and compute attention under it."""
     pattern, causal, ids, padding, documents = positions
     batch, key_heads, tokens, head_dim = k.shape

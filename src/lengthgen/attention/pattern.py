@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention.compile.handles import new_handle
-from lengthgen.attention.reading import holds
+from lengthgen.attention.reading import assert_on_device
 from lengthgen.attention.tile import Tile, Tokens
 from lengthgen.config.registry import built_in_kind
 from lengthgen.config.spec import Spec
@@ -167,7 +167,7 @@ def softmax_mask(pattern: Pattern, tile: Tile, listed: Tensor | None = None) -> 
         visible = visible & listed
     if tile.queries.real is not None:  # padding sees every key, since an empty softmax would be NaN
         visible = visible | ~tile.queries.real[:, :, None]
-    if built_in_kind(pattern) is None and not holds(visible.any(-1).all(), "a query sees no key"):
+    if built_in_kind(pattern) is None and not assert_on_device(visible.any(-1).all(), "a query sees no key"):
         name = type(pattern).__name__
         raise HiddenKeyError(f"under {name}, a query sees no key. Let each see at least its own token.")
     return visible[:, None]

@@ -26,7 +26,7 @@ def may_read(values: Tensor) -> bool:
     return not torch.compiler.is_compiling() and (values.is_cpu or not _open_blocks)
 
 
-def holds(condition: Tensor, fault: str) -> bool:
+def assert_on_device(condition: Tensor, fault: str) -> bool:
     """Read a condition. Where that is not allowed, assume it, and have the device raise `fault` if it is false."""
     if may_read(condition):
         return bool(condition)

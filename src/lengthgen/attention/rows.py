@@ -18,7 +18,7 @@ from lengthgen.devices import rewinding
 from lengthgen.errors import HiddenKeyError, InputError
 
 _FIRST_LOOK = 192
-"""How many keys before a tile's first query `sums_to_the_query` tries first."""
+"""How many keys before a tile's first query `sum_to_row_end` tries first."""
 _READS_OTHERS: WeakKeyDictionary[Encoding, bool] = WeakKeyDictionary()
 """Whether an encoding's result for one pair depends on the scores of other pairs, once a tile has shown it."""
 _LEAST_KEYS = 8
@@ -93,7 +93,7 @@ def _check_shape(found: Tensor, scores: Tensor, part: Encoding, hook: str) -> Te
     return like(found, scores)
 
 
-def sums_to_the_query(steps: Callable[[slice], Tensor], scores: Tensor, enough: float) -> Tensor:
+def sum_to_row_end(steps: Callable[[slice], Tensor], scores: Tensor, enough: float) -> Tensor:
     """Add up steps of 0 or more from each key to the row's end. `steps` computes them for some columns of the scores.
 
     The result covers only the last keys if every row has reached `enough` within those.

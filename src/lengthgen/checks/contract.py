@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lengthgen.attention import Cache, Encoding, Pattern, Shape, attend_layer, plan_attention
 from lengthgen.attention.backends.tiled.tiles import Tiling
-from lengthgen.attention.hooks import unsuited
+from lengthgen.attention.hooks import pattern_conflict
 from lengthgen.checks.results import Fault, Violation
 from lengthgen.errors import OutOfRangeError, describe
 from lengthgen.patterns import PATTERNS
@@ -236,7 +236,7 @@ def suited_patterns(encoding: Encoding, patterns: dict[str, Pattern] | None = No
     return {
         name: pattern
         for name, pattern in patterns.items()
-        if not any(unsuited(type(part), pattern) for part in encoding.parts())
+        if not any(pattern_conflict(type(part), pattern) for part in encoding.parts())
     }
 
 

@@ -18,9 +18,9 @@ from lengthgen.devices import seeded
 from lengthgen.encodings import ENCODINGS, build_encoding, encoding
 from lengthgen.errors import InputError, describe, suggest, under
 from lengthgen.ids import IDS
+from lengthgen.methods.method import Method
 from lengthgen.model.custom import BLOCKS, MODELS
 from lengthgen.patterns import PATTERNS
-from lengthgen.runs.spec import TrainingSpec
 from lengthgen.tasks import TASKS, Task
 from lengthgen.weightings import WEIGHTINGS
 
@@ -31,7 +31,7 @@ _SIZES = StudySizes(train_tokens=12, train_id=12, test_id=64)
 
 
 @dataclass
-class Findings:
+class KindReport:
     """The checks that one class was given, and its faults."""
 
     requirements: dict[str, str]
@@ -49,7 +49,7 @@ class Findings:
         return f"{faults[0].reason}; under {patterns}" if patterns else faults[0].reason
 
 
-def check_kind(table: dict[str, Any], pattern: Any, device: str) -> Findings:
+def check_kind(table: dict[str, Any], pattern: Any, device: str) -> KindReport:
     """Check the kind that a table names, under one pattern or, for None, under all."""
     family = _family_of(table["kind"])
     if pattern is not None and family in (PATTERNS, IDS, TASKS):
@@ -103,32 +103,34 @@ def _requirements(checks: Mapping[str, object]) -> dict[str, str]:
     return {name: str(check.__doc__) for name, check in checks.items()}
 
 
-def _check_contract(built: Encoding, patterns: dict[str, Pattern], device: str) -> Findings:
+def _check_contract(built: Encoding, patterns: dict[str, Pattern], device: str) -> KindReport:
     patterns = suited_patterns(built, patterns)
     if not patterns:
         raise InputError("does not suit this encoding", "--pattern")
     faults = contract_faults(built, patterns, device)
-    return Findings(_requirements(CHECKS), faults, f"Patterns: {', '.join(patterns)}.")
+    return KindReport(_requirements(CHECKS), faults, f"Patterns: {', '.join(patterns)}.")
 
 
-def _check_pattern(table: dict[str, Any], device: str) -> Findings:
+def _check_pattern(table: dict[str, Any], device: str) -> KindReport:
     # A rotation and a bias, since a pattern's distances reach the two in different ways.
     built = encoding(["rope", "t5"], heads=SHAPE.heads, head_dim=SHAPE.head_dim)
     pattern = PATTERNS.choose(table).fill(_SIZES).build()
     return _check_contract(built, {table["kind"]: pattern}, device)
 
 
-def _check_ids(table: dict[str, Any]) -> Findings:
+def _check_ids(table: dict[str, Any]) -> KindReport:
     task = TASKS.choose({"kind": "addition", "reverse": "all"}).build()
     bounds = task.footprint(None)
     examples = task.training_batch(np.random.default_rng(0), 64)
     choice = IDS.choose(table)
     scheme = choice.cls(choice.build().settle(bounds, bounds))
     faults = id_faults(scheme, examples, bounds)
-    return Findings(_requirements(ID_CHECKS), faults, "On sums of up to 10 digits.", id_warnings(scheme, examples[:1]))
+    return KindReport(
+        _requirements(ID_CHECKS), faults, "On sums of up to 10 digits.", id_warnings(scheme, examples[:1])
+    )
 
 
-def _check_task(table: dict[str, Any]) -> Findings:
+def _check_task(table: dict[str, Any]) -> KindReport:
     choice = TASKS.choose(table)
     if not issubclass(choice.cls, Task) or "path" in choice.dump():
         raise InputError("a file of data is checked by the study that reads it. Use `lengthgen run --dry-run`.")
@@ -140,10 +142,10 @@ def _check_task(table: dict[str, Any]) -> Findings:
         reason = f"it raised {describe(error)}"
     faults = [Fault("examples", reason)] if reason else []
     required = "They are well formed, come from `rng` alone, grow with the length, and keep their answers."
-    return Findings({"examples": required}, faults, f"Up to length {longest}.")
+    return KindReport({"examples": required}, faults, f"Up to length {longest}.")
 
 
-def _check_model(model: dict[str, Any], pattern: Any, device: str) -> Findings:
+def _check_model(model: dict[str, Any], pattern: Any, device: str) -> KindReport:
     """Check a user's block or model. `model` is the [model] table that names it."""
     (pattern_table,) = _pattern_tables(pattern or "causal").values()
     method = {
@@ -151,7 +153,7 @@ def _check_model(model: dict[str, Any], pattern: Any, device: str) -> Findings:
         "model": {"heads": SHAPE.heads, "width": SHAPE.width} | model,
         "pattern": pattern_table,
     }
-    training = TrainingSpec.read(method, Path())
+    training = Method.read(method, Path())
     task = training.task.build()
     training = training.settle(task.footprint(None), task.footprint(None))
     rng = np.random.default_rng(0)
@@ -167,4 +169,4 @@ def _check_model(model: dict[str, Any], pattern: Any, device: str) -> Findings:
             found = [Fault(name, f"it raised {describe(error)}")]
         # A fault such as "hidden keys" has no row of its own, so it is shown under the check that met it.
         faults.extend(replace(fault, check=name) for fault in found)
-    return Findings(_requirements(MODEL_CHECKS), faults, "In a small model, on sums of up to 45 digits.")
+    return KindReport(_requirements(MODEL_CHECKS), faults, "In a small model, on sums of up to 45 digits.")

@@ -23,15 +23,15 @@ _MAX_SHOWN_TOKENS = 1_000_000
 
 def families() -> dict[str, dict[str, tuple[str, "type[Spec]"]]]:
     """Each family's kinds, with a summary and their options."""
+    from lengthgen.config.tune import TuneConfig
     from lengthgen.encodings import ENCODINGS
     from lengthgen.encodings.rope_scaling import SCALINGS
     from lengthgen.evaluation import EvalConfig
     from lengthgen.ids import IDS
+    from lengthgen.launch.slurm.config import SlurmConfig
     from lengthgen.model import ModelConfig
     from lengthgen.patterns import PATTERNS
     from lengthgen.pretrained.methods import EXTENSIONS
-    from lengthgen.study.slurm_config import SlurmConfig
-    from lengthgen.study.tune_config import TuneConfig
     from lengthgen.tasks import TASKS
     from lengthgen.training.config import CurriculumConfig, SelectConfig, TrainConfig
     from lengthgen.weightings import WEIGHTINGS

@@ -8,7 +8,7 @@ from statistics import fmean
 from rich.progress import TaskID
 
 from lengthgen.cli.terminal import LINE_SECONDS, ProgressBars, duration
-from lengthgen.execution.listener import StudyListener
+from lengthgen.launch.launcher import Stack, StudyListener
 from lengthgen.store.run_records import RunStatus
 
 
@@ -18,10 +18,6 @@ def describe(status: RunStatus, steps: int) -> str:
         return f"{status.state}: {status.detail}" if status.detail else status.state
     text = f"step {status.step:,} of {steps:,}"
     return text if status.loss is None else f"{text}, loss {status.loss:.3g}"
-
-
-def _count_runs(count: int) -> str:
-    return "1 run" if count == 1 else f"{count} runs"
 
 
 class StudyProgress(ProgressBars, StudyListener):
@@ -36,37 +32,30 @@ class StudyProgress(ProgressBars, StudyListener):
         """When each run was first seen, and how long it had trained by then."""
         self._overheads: dict[str, float] = {}
         """The seconds that each finished run spent outside training, mostly on scoring."""
-        self._stack_sizes: dict[str, int] = {}
 
     def repaired(self, text: str) -> None:
         self._repaired = True
         self.notice(text)
 
-    def submitted(self, runs: int, jobs: list[str], folder: Path) -> None:
-        if jobs:
-            arrays = " ".join(dict.fromkeys(job.partition("_")[0] for job in jobs))
-            print(f"Sent {_count_runs(len(jobs))} to Slurm. To cancel: scancel {arrays}")
-        if runs > len(jobs):
-            print(f"Already in the queue: {runs - len(jobs)}")
-        print(f"To follow: lengthgen status {shlex.quote(str(folder))}", flush=True)
+    def submitted(self, text: str, folder: Path) -> None:
+        print(f"{text}\nTo follow: lengthgen status {shlex.quote(str(folder))}", flush=True)
 
-    def stacked(self, sizes: dict[str, int]) -> None:
-        self._stack_sizes = sizes
-
-    def begin(self, steps: dict[str, int], slots: int) -> None:
-        self._steps = steps
-        self._slots = slots
+    def begin(self, stacks: list[Stack], at_once: int) -> None:
+        self._steps = {request.run: request.steps for stack in stacks for request in stack}
+        self._stack_sizes = {request.run: len(stack) for stack in stacks for request in stack}
+        self._slots = sum(map(len, stacks[:at_once]))
         # Tuning trials may have come before.
         self._latest.clear()
         self._begun.clear()
         self._overheads.clear()
         for row in self._bars.task_ids:
             self._bars.remove_task(row)
-        if not steps:
+        if not stacks:
             self.notice("no run has to be trained again" if self._repaired else "every run is complete")
             return
-        self.notice(f"{_count_runs(len(steps))} to do, {slots} at a time")
-        self._total = self._bars.add_task("all runs", total=sum(steps.values()), note="")
+        runs = "1 run" if len(self._steps) == 1 else f"{len(self._steps)} runs"
+        self.notice(f"{runs} to do, {self._slots} at a time")
+        self._total = self._bars.add_task("all runs", total=sum(self._steps.values()), note="")
         self._bars.start()
 
     def update(self, run: str, status: RunStatus) -> None:
@@ -90,7 +79,7 @@ class StudyProgress(ProgressBars, StudyListener):
 
     def _stack_seconds(self, run: str, status: RunStatus) -> float:
         """The time for which the run's whole stack has trained."""
-        return status.seconds * self._stack_sizes.get(run, 1)
+        return status.seconds * self._stack_sizes[run]
 
     def _print_line(self, text: str) -> None:
         self._last_line = time.monotonic()

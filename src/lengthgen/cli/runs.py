@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from lengthgen.store.run_folder import RunFolder
 
 _MOST_INPUT = 1 << 27
+_MOST_DIAGNOSED = 1 << 14
+"""The tokens of the longest test that `diagnose` takes unasked."""
 
 
 def evaluate(
@@ -54,16 +56,13 @@ def evaluate(
             measurer.score(sizes)
             cells = [measurer.scores.cells[size] for size in sizes]
             metrics = in_report_order(name for cell in cells for name in cell.metrics)
-            rows = [
-                [
-                    f"{cell.length:,}",
-                    *(number(cell.metrics.get(name), describe_metric(name).bounded) for name in metrics),
-                    f"out of range: {cell.out_of_range}" if cell.out_of_range else f"{cell.examples[metrics[0]]:,}",
-                ]
-                for cell in cells
-            ]
+            rows = []
+            for cell in cells:
+                values = [number(cell.metrics.get(name), describe_metric(name).bounded) for name in metrics]
+                count = f"out of range: {cell.out_of_range}" if cell.out_of_range else f"{cell.examples[metrics[0]]:,}"
+                rows.append([f"{cell.length:,}", *values, count])
             note = " ".join(f"Scores are from {how}." for how in how_chosen(measurer.stored.record))
-            show_table(Table(measurer.stored.method.name, note, ["length", *metrics, "examples"], rows, ()))
+            show_table(Table(measurer.stored.name, note, ["length", *metrics, "examples"], rows, ()))
 
 
 def solve(
@@ -92,21 +91,22 @@ def solve(
     folder = RunFolder.open(run)
     text = " ".join([problem, *more])
     if text == "-":
-        if len(data := sys.stdin.buffer.read(_MOST_INPUT + 1)) > _MOST_INPUT:
+        data = sys.stdin.buffer.read(_MOST_INPUT + 1)
+        if len(data) > _MOST_INPUT:
             raise InputError(f"the input is over the limit of {_MOST_INPUT:,} bytes")
         text = decode(data, "the input")
 
     from lengthgen.devices import find_devices
     from lengthgen.runs.loading import attempt
-    from lengthgen.runs.stored import StoredMethod, restore_predictor
+    from lengthgen.runs.stored import StoredRun
 
     def progress(done: int, total: int) -> None:
         print(f"\r\x1b[K{done:,} of {total:,} tokens\r", end="", file=sys.stderr, flush=True)
 
-    stored = StoredMethod(folder, method, trust_code)
+    stored = StoredRun(folder, method, trust_code)
     if folder.has_other_weights():
         say(f"{folder.weights} is not the file that this run's training made.")
-    model = restore_predictor(stored, find_devices(device)[0])
+    model = stored.predictor(find_devices(device)[0])
     answer, remark, _ = attempt(stored, model, text, progress if sys.stderr.isatty() else None)
     if sys.stderr.isatty():
         print("\x1b[K", end="", file=sys.stderr, flush=True)
@@ -173,23 +173,25 @@ def diagnose(
     from lengthgen.runs.measuring import diagnosed_sizes
     from lengthgen.tasks import Size
 
-    records, scores = {}, {}
+    records = {}
+    scores = {}
     count = read_eval(examples=examples).get("examples")
     with _measuring(run, method, device, trust_code, read_eval(lengths=lengths), every_method=True) as measurers:
         for measurer in measurers:
-            stored, evaluator = measurer.stored, measurer.evaluator
-            sizes = [Size(length) for length in evaluator.lengths]
+            stored = measurer.stored
+            sizes = [Size(length) for length in measurer.evaluator.lengths]
             if lengths is None:
-                trained, *longer = diagnosed_sizes(evaluator.sizes(), stored.task.config.train_length)
-                sizes = [trained, *(size for size in longer if stored.task.footprint(size).tokens <= 1 << 14)]
+                trained, *longer = diagnosed_sizes(stored.record)
+                sizes = [trained, *(size for size in longer if stored.task.footprint(size).tokens <= _MOST_DIAGNOSED)]
             measurer.score([Size(stored.task.config.train_length)])  # the page's verdict rests on it
             measurer.diagnose(sizes, count or stored.method.eval.diagnostic_examples, skip_first)
             for size in sizes:
-                if reason := measurer.scores.cells[size].out_of_range:
-                    say(f"{stored.method.name} at {size}: {reason}")
-            records[stored.method.name] = replace(stored.record, settings=measurer.scores.settings, sizes=list(sizes))
-            scores[stored.method.name] = measurer.scores
-        folder = measurers[0].stored.run
+                reason = measurer.scores.cells[size].out_of_range
+                if reason:
+                    say(f"{stored.name} at {size}: {reason}")
+            records[stored.name] = replace(stored.record, spec=measurer.spec, sizes=list(sizes))
+            scores[stored.name] = measurer.scores
+        folder = measurers[0].stored.folder
         result = run_result(folder, records, scores)
         if measurers[0].stores:
             write_page(result, folder.path / "diagnosis.html", folder.path / "figures")
@@ -241,17 +243,19 @@ def _measuring(
     from lengthgen.cli.terminal import say
     from lengthgen.devices import find_devices
     from lengthgen.runs.measuring import RunMeasurer
-    from lengthgen.runs.stored import StoredMethod
+    from lengthgen.runs.stored import StoredRun
     from lengthgen.store.run_folder import RunFolder
 
     folder = RunFolder.open(run)
     names = list(folder.config().methods) if method is None and every_method else [method]
-    device, measurers = find_devices(device)[0], []
+    device = find_devices(device)[0]
+    measurers = []
     for name in names:
-        stored = StoredMethod(folder, name, trust_code)
+        stored = StoredRun(folder, name, trust_code)
         measurers.append(RunMeasurer(stored, stored.evaluator(device, **changes), device, say))
     with ExitStack() as held:
-        if (why := _hold(folder, held)) is not None:
+        why = _hold(folder, held)
+        if why is not None:
             say(f"{why}, so these results are not stored.")
         for measurer in measurers:
             measurer.stores = why is None
@@ -259,7 +263,7 @@ def _measuring(
         if why is None:
             measurers[0].stored.record_imports()
     if why is None:
-        _refresh(folder, [measurer.scores.settings == measurer.stored.record.settings for measurer in measurers])
+        _refresh(folder, [measurer.spec == measurer.stored.record.spec for measurer in measurers])
 
 
 def _hold(run: "RunFolder", held: ExitStack) -> str | None:
@@ -282,7 +286,8 @@ def _refresh(run: "RunFolder", comparable: list[bool]) -> None:
     from lengthgen.report.publish import publish_study
     from lengthgen.store.folders import StudyFolder
 
-    if (study := StudyFolder.around(run)) is None:
+    study = StudyFolder.around(run)
+    if study is None:
         return
     if any(comparable):
         publish_study(study)

@@ -2,15 +2,14 @@
 
 from collections.abc import Container
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lengthgen.errors import DifferentStudyError, InputError
+from lengthgen.errors import InputError
 
 if TYPE_CHECKING:
     from lengthgen.report.results import StudyResult
     from lengthgen.store.folders import StudyFolder
-    from lengthgen.study.file import StudyFile
-    from lengthgen.workflow import DryRun
+    from lengthgen.study.estimate import DryRun
 
 DEMOS = {"text": "demo-text", "addition": "demo-addition"}
 
@@ -20,32 +19,12 @@ def demo(*, out: Path = Path("out/demo"), jobs: int | None = None, device: str =
 
     Args:
         out: The folder for both studies.
-        jobs: Runs at once. By default one a core or GPU.
+        jobs: Runs at once. By default one per core or GPU.
         device: auto, cpu, cuda, cuda:N or mps.
     """
-    codes = [_run_demo(recipe, out / name, jobs=jobs, device=device) for name, recipe in DEMOS.items()]
+    codes = [run(recipe, out=out / name, jobs=jobs, device=device) for name, recipe in DEMOS.items()]
     print("Open the reports:", *(out / name / "report.html" for name in DEMOS), sep="\n  ")
     return max(codes)
-
-
-def _run_demo(recipe: str, out: Path, **flags: Any) -> int:
-    """Run one recipe of the demo. A folder that an earlier version of it began goes on with its own settings."""
-    from lengthgen.cli.terminal import say
-    from lengthgen.store.folders import StudyFolder
-    from lengthgen.study.file import read_study
-
-    study, folder = read_study(recipe), StudyFolder(out.expanduser())
-    try:
-        return _run_and_show(study, folder, None, **flags)
-    except DifferentStudyError:
-        if (stored := folder.manifest()).name != study.name:
-            raise
-    say(f"{out} holds another version of this demo, which keeps its own settings. Delete it to run today's.")
-    methods = {name: draft.table for name, draft in study.methods.items()}
-    for name in methods.keys() & stored.methods:
-        earlier = stored.methods[name]  # its sections replace today's whole, since it knows no option added since
-        methods[name] = methods[name] | earlier.setup.study_keys() | {"caption": earlier.caption}
-    return _run_and_show(read_study({"name": study.name, "methods": methods}), folder, None, **flags)
 
 
 def run(
@@ -67,7 +46,7 @@ def run(
         overrides: KEY=VALUE, where VALUE is TOML: train.steps=500, seeds=[7].
         out: The study's folder. By default out/NAME.
         methods: Run only these, separated by commas.
-        jobs: Runs at once. By default one a core or GPU.
+        jobs: Runs at once. By default one per core or GPU.
         device: auto, cpu, cuda, cuda:N or mps.
         dry_run: Check the study and show its runs, parameters and time, without training.
         slurm: Send the runs to Slurm, as the study's [slurm] section says. The last job writes the report.
@@ -79,16 +58,30 @@ def run(
 
     file = read_study(study, overrides)  # a mistake in it is told before torch is imported
     folder = StudyFolder((out or Path("out") / slug(file.name)).expanduser())
-    chosen = _split_names(methods, file.methods)
+    chosen = file.select(_split_names(methods, file.methods))
 
-    if not dry_run:
-        return _run_and_show(file, folder, chosen, jobs=jobs, device=device, slurm=slurm, wait=wait)
+    from lengthgen.cli.progress import StudyProgress
+    from lengthgen.launch import choose_launcher
+    from lengthgen.launch.local import LocalLauncher
+    from lengthgen.launch.torchrun import TorchrunLauncher
+    from lengthgen.study import estimate
+    from lengthgen.study.stages import run_study
+    from lengthgen.training.distributed import DistributedGroup
 
-    from lengthgen import workflow
-    from lengthgen.execution.local import LocalLauncher
-
-    _show_estimate(workflow.dry_run(file, out and folder.path, chosen, LocalLauncher(device, jobs)))
-    return 0
+    if dry_run:
+        _show_estimate(estimate.dry_run(file, out and folder.path, chosen, LocalLauncher(device, jobs)))
+        return 0
+    torchrun = DistributedGroup.is_launched()
+    launcher = choose_launcher(file.slurm, jobs=jobs, device=device, slurm=slurm, wait=wait, torchrun=torchrun)
+    if isinstance(launcher, TorchrunLauncher) and not launcher.group.is_main:
+        return 0 if launcher.assist(folder) else 1
+    with StudyProgress() as progress:
+        outcome = run_study(file, folder, chosen, launcher, progress)
+    if not outcome.queued:
+        show_result(outcome.result)
+        print(f"Report: {folder.report}\n")
+    _show_failures(outcome.failures, folder)
+    return 1 if outcome.failures else 0
 
 
 def _split_names(methods: str | None, known: Container[str]) -> list[str] | None:
@@ -98,27 +91,14 @@ def _split_names(methods: str | None, known: Container[str]) -> list[str] | None
     return [methods] if methods in known else [name.strip() for name in methods.split(",") if name.strip()]
 
 
-def _run_and_show(study: "StudyFile", folder: "StudyFolder", methods: list[str] | None, **flags: Any) -> int:
-    """Run a study with live progress, print its results, and return the exit code. `flags` choose the launcher."""
-    from lengthgen import workflow
-    from lengthgen.cli.progress import StudyProgress
+def _show_failures(failures: dict[str, str], folder: "StudyFolder") -> None:
     from lengthgen.cli.terminal import say
-    from lengthgen.execution.torchrun import TorchrunLauncher
-    from lengthgen.training.distributed import DistributedGroup
 
-    launcher = workflow.choose_launcher(study, torchrun=DistributedGroup.is_launched(), **flags)
-    if isinstance(launcher, TorchrunLauncher) and not launcher.group.is_main:
-        return 0 if launcher.assist(folder) else 1
-    with StudyProgress() as progress:
-        result, failures, queued = workflow.run_study(study, folder, methods, launcher, progress)
-    if not queued:
-        show_result(result)
-        print(f"Report: {folder.report}\n")
     for name, cause in failures.items():
-        say(f"{folder.path / name if '/' in name else folder.run(name).path}: {cause}")
+        path = folder.path / name if "/" in name else folder.run(name).path  # a trial is named by its path
+        say(f"{path}: {cause}")
     if failures:
-        say("Run the same command again to retry these runs. Each one's output.log has the details.")
-    return 1 if failures else 0
+        say("Run the same command again to retry these runs. Each run's output.log has the details.")
 
 
 def status(folder: Path, /) -> None:
@@ -130,7 +110,8 @@ def status(folder: Path, /) -> None:
     from lengthgen.store.folders import StudyFolder
     from lengthgen.store.probe_folder import ProbeFolder
 
-    if (probe := ProbeFolder(folder.expanduser())).manifest_file.is_file():
+    probe = ProbeFolder(folder.expanduser())
+    if probe.manifest_file.is_file():
         stored = len(list(probe.path.glob("measurements/*.json")))
         return print(f"A probe of {probe.manifest().model}, with {stored:,} measurements stored.")
     study = StudyFolder.open(folder)
@@ -143,29 +124,22 @@ def _show_status(study: "StudyFolder") -> None:
     from collections import Counter
 
     from lengthgen.cli.terminal import duration, show_table
+    from lengthgen.launch import status_of
     from lengthgen.report.kit.tables import NOTHING, Table
 
     manifest = study.manifest()
-    steps = {seeds.run: entry.steps for entry in manifest.methods.values() for seeds in entry.runs}
-    states = {name: study.run(name).status() for name in steps}
+    steps = {entry.run: record.steps for record in manifest.methods.values() for entry in record.runs}
+    statuses = {name: status_of(study.run(name)) for name in steps}
     rows = []
-    for name, now in states.items():
-        left = duration(now.seconds / now.step * (steps[name] - now.step)) if 0 < now.step < steps[name] else NOTHING
+    for name, now in statuses.items():
+        step = f"{now.step:,} of {steps[name]:,}"
         loss = NOTHING if now.loss is None else f"{now.loss:.4g}"
-        rows.append(
-            [
-                name,
-                now.state,
-                f"{now.step:,} of {steps[name]:,}",
-                loss,
-                duration(now.seconds),
-                left,
-                now.detail,
-            ]
-        )
-    counts = ", ".join(f"{count} {state}" for state, count in Counter(now.state for now in states.values()).items())
-    title = manifest.name + ": tuning trials" * study.holds_trials
-    show_table(Table(title, counts, ["run", "state", "step", "loss", "trained", "left", ""], rows, (0, 1, 6)))
+        left = duration(now.seconds / now.step * (steps[name] - now.step)) if 0 < now.step < steps[name] else NOTHING
+        rows.append([name, now.state, step, loss, duration(now.seconds), left, now.detail])
+    counts = Counter(now.state for now in statuses.values())
+    title = f"{manifest.name}: tuning trials" if study.holds_trials else manifest.name
+    note = ", ".join(f"{count} {state}" for state, count in counts.items())
+    show_table(Table(title, note, ["run", "state", "step", "loss", "trained", "left", ""], rows, (0, 1, 6)))
 
 
 def report(folder: Path, /, *, methods: str | None = None, baseline: str | None = None) -> None:
@@ -181,7 +155,8 @@ def report(folder: Path, /, *, methods: str | None = None, baseline: str | None 
     from lengthgen.store.folders import StudyFolder
     from lengthgen.store.probe_folder import ProbeFolder
 
-    if (probe := ProbeFolder(folder.expanduser())).manifest_file.is_file():
+    probe = ProbeFolder(folder.expanduser())
+    if probe.manifest_file.is_file():
         if methods is not None or baseline is not None:
             raise InputError(f"{folder} is a probe, and --methods and --baseline are for studies")
         return show_probe(probe)
@@ -204,7 +179,7 @@ def show_result(result: "StudyResult") -> None:
         if result.baseline is not None:
             tables += [compare(group, result.baseline) for compare in (comparisons.seeds_won, comparisons.differences)]
         for place, table in enumerate(tables):
-            show_table(choices.qualified(table, group, captions=place == 0))
+            show_table(choices.with_caveats(table, group, captions=place == 0))
         show_table(choices.tuning(group))
     for note in [*result.notes(), *font_notes(result)]:
         say(note)
@@ -216,17 +191,11 @@ def _show_estimate(estimate: "DryRun") -> None:
 
     for notice in estimate.notices:
         say(notice)
-    cells = [
-        [
-            row.method,
-            str(row.runs) + f", {row.stack} to a stack" * (row.stack > 1),
-            f"{row.parameters:,}",
-            duration(row.training) if row.training else "shared or done",
-            duration(row.scoring),
-        ]
-        for row in estimate.methods
-    ]
-    show_table(Table("Dry run", "", ["method", "runs", "parameters", "training a run", "scoring a run"], cells))
-    print(
-        f"{estimate.runs} run{'s' * (estimate.runs != 1)} to do, in about {duration(estimate.seconds)} on this machine."
-    )
+    rows = []
+    for row in estimate.methods.values():
+        runs = f"{row.runs}, {row.stack} to a stack" if row.stack > 1 else str(row.runs)
+        training = duration(row.training) if row.training else "shared or done"
+        rows.append([row.method, runs, f"{row.parameters:,}", training, duration(row.scoring)])
+    show_table(Table("Dry run", "", ["method", "runs", "parameters", "training per run", "scoring per run"], rows))
+    noun = "run" if estimate.runs == 1 else "runs"
+    print(f"{estimate.runs} {noun} to do, in about {duration(estimate.seconds)} on this machine.")

@@ -32,8 +32,8 @@ class Choice(Generic[T]):
             return factory(self.config, {name: part.build(*arguments) for name, part in self.parts.items()})
         return factory(self.config, *arguments)
 
-    def fill(self, extent: StudySizes) -> Self:
-        return replace(self, config=self.config.fill(extent))
+    def fill(self, sizes: StudySizes) -> Self:
+        return replace(self, config=self.config.fill(sizes))
 
     def dump(self) -> dict[str, Any]:
         return {"kind": self.kind, **self.config.model_dump(mode="json")}

@@ -86,7 +86,7 @@ class Spec(BaseModel):
         except ValidationError as error:
             raise cls._explain(error) from None
 
-    def fill(self, extent: StudySizes) -> Self:
+    def fill(self, sizes: StudySizes) -> Self:
         """Settle the options whose defaults depend on the study."""
         return self
 

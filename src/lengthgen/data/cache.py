@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from lengthgen.errors import DamagedError
+from lengthgen.store import migrate
 from lengthgen.store.files import digest, file_digest, read_json, write_checked
 
-DIGESTS = "digests.json"
+_DIGESTS = "digests.json"
 Record = dict[str, Any]
 """What a run stores about its data. Its "digest" names the folder."""
 
 
 def damaged_file(cache: Path, record: Record) -> Path | None:
     """The first file of a record's folder that is missing or is not as it was written, if there is one."""
-    file = cache / record["digest"] / DIGESTS
+    file = cache / record["digest"] / _DIGESTS
     try:
+        if not file.exists():
+            return migrate.damaged_corpus_file(file.parent, record)
         for name, wanted in dict(read_json(file)["files"]).items():
             file = file.with_name(name)
             if file_digest(file) != wanted:
@@ -26,13 +29,7 @@ def damaged_file(cache: Path, record: Record) -> Path | None:
     return None
 
 
-def store_once(
-    cache: Path,
-    sources: Any,
-    write: Callable[[Path], Record],
-    repairs: list[str],
-    find_damage: Callable[[Path, Record], Path | None] = damaged_file,
-) -> Record:
+def store_once(cache: Path, sources: Any, write: Callable[[Path], Record], repairs: list[str]) -> Record:
     """Have `write` fill a folder and return its record, unless these `sources` have given an intact folder before.
 
     `repairs` gets a sentence for each damaged file that was made again.
@@ -41,7 +38,7 @@ def store_once(
     receipt = cache / f"read-{digest(sources)}.json"
     try:
         record = read_json(receipt)
-        if find_damage(cache, record) is None:
+        if damaged_file(cache, record) is None:
             return record
     except FileNotFoundError:
         pass
@@ -53,9 +50,9 @@ def store_once(
         scratch = Path(name)
         record = write(scratch)
         digests = {file.name: file_digest(file) for file in sorted(scratch.iterdir())}
-        write_checked(scratch / DIGESTS, {"files": digests})
+        write_checked(scratch / _DIGESTS, {"files": digests})
         folder = cache / record["digest"]
-        damaged = find_damage(cache, record)
+        damaged = damaged_file(cache, record)
         if damaged is not None:  # an intact folder is left alone, since other processes may be reading it
             if folder.exists():
                 repairs.append(f"{damaged} was damaged, and has been made again")

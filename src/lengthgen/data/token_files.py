@@ -1,17 +1,14 @@
-"""Tokenizes a corpus once into a folder that is named after its contents, and checks that folder for damage."""
+"""Tokenizes a corpus once into a folder that is named after its contents."""
 
 import hashlib
 import platform
 from array import array
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from lengthgen.data.cache import DIGESTS, Record, store_once
-from lengthgen.data.cache import damaged_file as damaged_by_digests
+from lengthgen.data.cache import Record, store_once
 from lengthgen.data.documents import list_files, locate, read_documents
 from lengthgen.data.samples import PYTHON_SAMPLE, python_modules
 from lengthgen.data.tokenizers import ByteTokenizer
@@ -49,39 +46,11 @@ def tokenize_corpus(
             record["version"] = f"Python {platform.python_version()}"
         return record
 
-    return store_once(cache, sources, write, repairs, damaged_file)
-
-
-def damaged_file(cache: Path, record: Record) -> Path | None:
-    """The first file of a tokenized corpus that is missing or is not as it was written, if there is one."""
-    folder = cache / record["digest"]
-    if (folder / DIGESTS).exists():
-        return damaged_by_digests(cache, record)
-    stamps = tuple((file.name, stamp(file)) for file in sorted(folder.glob("*")))
-    return _damaged_without_digests(folder, record["symbols"], record["tokens"], stamps)
-
-
-@lru_cache
-def _damaged_without_digests(folder: Path, symbols: int, count: int, stamps: tuple[Any, ...]) -> Path | None:
-    """Check a folder that has no digests.json: its name is a hash of the documents' table, which has their hashes."""
-    file = folder / "documents.npy"
-    try:
-        rows = np.load(file, allow_pickle=False)
-        if _folder_name(rows, symbols) != folder.name:
-            return file
-        if (file := folder / "bytes.bin").stat().st_size not in (0, 2 * count):
-            return file
-        tokens = np.memmap(file := folder / "tokens.bin", token_type(symbols), "r")
-    except (OSError, ValueError, EOFError, IndexError):
-        return file
-    whole = all(
-        _short_hash(hashlib.sha256(tokens[start : start + size].data)) == hashed for start, size, hashed in rows
-    )
-    return None if whole and len(tokens) == count else file
+    return store_once(cache, sources, write, repairs)
 
 
 def _write(documents: Iterable[Iterable[str]], tokenizer: ByteTokenizer, folder: Path) -> Record:
-    table = array("q")  # start, size and hash of each document
+    table = array("q")  # start, size and 56-bit hash of each document
     end = 0
     with (folder / "tokens.bin").open("wb") as tokens_file, (folder / "bytes.bin").open("wb") as bytes_file:
         for pieces in documents:
@@ -96,7 +65,7 @@ def _write(documents: Iterable[Iterable[str]], tokenizer: ByteTokenizer, folder:
                     bytes_file.write(widths.clip(max=65535).astype("<u2").tobytes())
                 end += len(tokens)
             if end > start:
-                table.extend([start, end - start, _short_hash(content)])
+                table.extend([start, end - start, int.from_bytes(content.digest()[:7])])
     # Longest first, then by content: the names and order of the files change nothing.
     rows = np.array(table, "<i8").reshape(-1, 3)
     rows = rows[np.lexsort((rows[:, 2], -rows[:, 1]))]
@@ -108,11 +77,6 @@ def _write(documents: Iterable[Iterable[str]], tokenizer: ByteTokenizer, folder:
         "tokens": end,
         "symbols": tokenizer.size,
     }
-
-
-def _short_hash(content: Any) -> int:
-    """The first 56 bits of a hash."""
-    return int.from_bytes(content.digest()[:7])
 
 
 def _folder_name(rows: np.ndarray, symbols: int) -> str:

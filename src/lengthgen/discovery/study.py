@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from lengthgen import workflow
 from lengthgen.data.documents import locate
 from lengthgen.data.pair_files import Fields, read_pairs
 from lengthgen.discovery import explanation
@@ -13,10 +12,11 @@ from lengthgen.discovery.evidence import gather
 from lengthgen.discovery.finding import Finding, find_rule
 from lengthgen.discovery.oracle import Function, find_function
 from lengthgen.errors import DamagedError, DifferentStudyError, InputError, under
-from lengthgen.report.summary import Results
 from lengthgen.store.files import write_bytes
 from lengthgen.store.folders import StudyFolder
+from lengthgen.study import stages
 from lengthgen.study.file import Overrides, read_study
+from lengthgen.study.summary import Results
 from lengthgen.tasks.rule.rule import Rule, RuleFile
 from lengthgen.tasks.rule.task import stencil_of
 
@@ -64,7 +64,7 @@ def discover(
         device: "auto", "cpu", "cuda", "cuda:N" or "mps".
     """
     found = prepare(Path(pairs), Path(out).expanduser(), Fields(prompt_field, answer_field), oracle, overrides)
-    results = workflow.run(found.study_file, overrides, out=out, jobs=jobs, device=device)
+    results = stages.run(found.study_file, overrides, out=out, jobs=jobs, device=device)
     results.notices[:0] = [found.text, *found.notices]
     return results
 

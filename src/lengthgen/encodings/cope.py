@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.precision import like
-from lengthgen.attention.rows import sums_to_the_query
+from lengthgen.attention.rows import sum_to_row_end
 from lengthgen.config.spec import Spec
 
 
@@ -29,7 +29,7 @@ class CoPE(Encoding):
 
     def rescore_rows(self, scores: Tensor, q: Tensor, visible: Tensor, tile: Tile) -> Tensor:
         last = self.config.positions - 1
-        counts = sums_to_the_query(lambda keys: scores[..., keys].sigmoid().where(visible[..., keys], 0), scores, last)
+        counts = sum_to_row_end(lambda keys: scores[..., keys].sigmoid().where(visible[..., keys], 0), scores, last)
         counts = counts.clamp(max=last)
         # A count is fractional, so its bias is interpolated between the whole positions on either side.
         below = counts.detach().nan_to_num().long()

@@ -69,10 +69,10 @@ class FIRE(Encoding):
         slopes = sum_over_active_units(weight)
         return knots, slopes, sum_over_active_units(bias) + self.config.gain * widen(self.second.bias)[:, None]
 
-    def warnings(self, extent: StudySizes) -> list[str]:
-        if self.config.threshold <= extent.train_id:
+    def warnings(self, sizes: StudySizes) -> list[str]:
+        if self.config.threshold <= sizes.train_id:
             return []
         return [
             f"FIRE's threshold starts at {self.config.threshold:g}, above every ID in training "
-            f"({extent.train_id}), so part of its network's range is never trained; lower it"
+            f"({sizes.train_id}), so part of its network's range is never trained; lower it"
         ]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from lengthgen.attention import Encoding, Shape
-from lengthgen.attention.reading import holds
+from lengthgen.attention.reading import assert_on_device
 from lengthgen.config.spec import Count, Positive, Spec, StudySizes
 from lengthgen.errors import InputError, OutOfRangeError
 
@@ -25,10 +25,10 @@ class Learned(Encoding):
         frozen: bool = False
         """Keep the table as it starts."""
 
-        def fill(self, extent: StudySizes) -> Self:
-            if self.size is not None and self.size <= extent.train_id:
-                raise InputError(f"training reaches ID {extent.train_id}, past {self.size} rows", "size")
-            return self.defaults(size=max(extent.train_id, extent.test_id) + 1, std=extent.embedding_std)
+        def fill(self, sizes: StudySizes) -> Self:
+            if self.size is not None and self.size <= sizes.train_id:
+                raise InputError(f"training reaches ID {sizes.train_id}, past {self.size} rows", "size")
+            return self.defaults(size=max(sizes.train_id, sizes.test_id) + 1, std=sizes.embedding_std)
 
     multi_level = True
 
@@ -44,15 +44,15 @@ class Learned(Encoding):
             raise InputError(f"the table was built for {self.shape.levels} ID levels, not {ids.shape[-1]}")
         last = self.config.size - 1
         rows = ids.clamp(0, last)
-        if not holds((rows == ids).all(), "an ID is out of the learned table's range"):
+        if not assert_on_device((rows == ids).all(), "an ID is out of the learned table's range"):
             wrong = int(ids.min() if ids.min() < 0 else ids.max())
             raise OutOfRangeError(f"ID {wrong} is out of range: the learned table holds IDs 0 to {last}")
         for level in range(self.shape.levels):
             x = x + embedding(rows[..., level], self.table[level % len(self.table)])
         return x
 
-    def warnings(self, extent: StudySizes) -> list[str]:
-        last = min(extent.test_id, self.config.size - 1)
-        if last <= extent.train_id:
+    def warnings(self, sizes: StudySizes) -> list[str]:
+        last = min(sizes.test_id, self.config.size - 1)
+        if last <= sizes.train_id:
             return []
-        return [f"training never reaches rows {extent.train_id + 1} to {last} of the learned table"]
+        return [f"training never reaches rows {sizes.train_id + 1} to {last} of the learned table"]

@@ -18,8 +18,8 @@ class LogN(Encoding):
         train_length: Annotated[Count, Field(ge=2)] | None = None
         """Tokens the model was trained on. A study fills it in; outside a study, 512."""
 
-        def fill(self, extent: StudySizes) -> Self:
-            return self.defaults(train_length=max(extent.train_tokens, 2))
+        def fill(self, sizes: StudySizes) -> Self:
+            return self.defaults(train_length=max(sizes.train_tokens, 2))
 
     multi_level = True
 

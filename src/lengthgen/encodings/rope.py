@@ -28,10 +28,10 @@ class RoPE(Rotation):
         def _check_scaling(cls, value: Any) -> Any:
             return None if value is None else SCALINGS.choose(value).dump()
 
-        def fill(self, extent: StudySizes) -> Self:
+        def fill(self, sizes: StudySizes) -> Self:
             if self.scaling is None:
                 return self
-            return self.model_copy(update={"scaling": SCALINGS.choose(self.scaling).fill(extent).dump()})
+            return self.model_copy(update={"scaling": SCALINGS.choose(self.scaling).fill(sizes).dump()})
 
     two_sided = True
 

@@ -26,8 +26,8 @@ class RopeScaling:
         length: Count | None = None
         """The length to scale for, where that matters. By default each input's own length."""
 
-        def fill(self, extent: StudySizes) -> Self:
-            return self.defaults(train_length=max(extent.train_tokens, 2))
+        def fill(self, sizes: StudySizes) -> Self:
+            return self.defaults(train_length=max(sizes.train_tokens, 2))
 
     reads_train_length = True
 

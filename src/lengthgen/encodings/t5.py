@@ -57,10 +57,10 @@ class T5(Encoding):
         buckets = torch.bucketize(distance.abs(), starts, right=True) + half * (distance < 0)
         return (self.gain * widen(self.table)).index_select(1, buckets)
 
-    def warnings(self, extent: StudySizes) -> list[str]:
-        if self.starts[-1] <= extent.train_id:
+    def warnings(self, sizes: StudySizes) -> list[str]:
+        if self.starts[-1] <= sizes.train_id:
             return []
         return [
             f"T5's last bucket starts at distance {self.starts[-1]}, which training never reaches; "
-            f"lower its limit to {extent.train_id} or less"
+            f"lower its limit to {sizes.train_id} or less"
         ]

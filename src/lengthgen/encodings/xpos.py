@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lengthgen.attention import Tile
 from lengthgen.attention.precision import wide
-from lengthgen.attention.reading import holds
+from lengthgen.attention.reading import assert_on_device
 from lengthgen.config.spec import Positive
 from lengthgen.encodings.rotation import Rotation
 from lengthgen.encodings.sinusoidal import frequencies
@@ -36,7 +36,7 @@ class XPos(Rotation):
         rates = frequencies(self.channels, self.config.base, at_q.device)
         share = torch.arange(0, self.channels, 2, dtype=rates.dtype, device=rates.device) / self.channels
         fade = ((share + self.config.gamma) / (1 + self.config.gamma)).log() / self.config.scale_base
-        if not holds(at_k.max() <= 2 * self.id_span(q.dtype), "xPos needs IDs that rise"):
+        if not assert_on_device(at_k.max() <= 2 * self.id_span(q.dtype), "xPos needs IDs that rise"):
             raise InputError(
                 f"xPos needs IDs that rise, but a key's ID lies {int(at_k.max())} above a query's, "
                 "where the fade turns into growth that overflows"

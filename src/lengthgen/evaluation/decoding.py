@@ -24,7 +24,7 @@ def decode(predictor: DecoderPredictor, frame: Sequences, progress: Progress | N
     return _decode_alike(predictor.decoder, predictor.batch(frame, np.random.default_rng(0)), progress)[0]
 
 
-def decode_unknown(
+def decode_prompt(
     predictor: DecoderPredictor, task: Pairs, prompt: str, progress: Progress | None = None
 ) -> np.ndarray:
     """Decode the response to a prompt whose right response is unknown. A draft response supplies the IDs."""

@@ -90,7 +90,7 @@ class Evaluator:
         pairs = [Size(length, second) for length in self.lengths for second in seconds]
         return [Size(length) for length in lengths] + pairs
 
-    def corners(self) -> list[Size]:
+    def largest_sizes(self) -> list[Size]:
         """The tests that bound all others: the longest with one length, and the longest with two."""
         longest = Size(max(self.lengths[-1], self.task.config.train_length))
         return [longest, self.sizes()[-1]] if self.config.second_lengths else [longest]

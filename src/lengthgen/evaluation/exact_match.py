@@ -74,9 +74,8 @@ class ExactMatchEvaluator(Evaluator):
         return [self.task, *self.shifted.values()]
 
     def identity(self) -> dict[str, Any]:
-        budget = self.config.model_dump(include={"token_budget", "split"}, exclude_defaults=True)
-        shifts = {"shifts": self.shifts} if self.shifts else {}
-        return self.config.model_dump(include={"examples", "seed", "final_answer"}) | budget | shifts
+        keys = {"examples", "seed", "split", "token_budget", "final_answer"}
+        return self.config.model_dump(include=keys) | {"shifts": self.shifts}
 
     def examples_at(self, size: Size) -> int:
         tokens = max(task.footprint(size).tokens for task in self.tasks())

@@ -51,8 +51,7 @@ class PerplexityEvaluator(Evaluator):
             )
 
     def identity(self) -> dict[str, Any]:
-        split = self.config.model_dump(include={"split"}, exclude_defaults=True)
-        return self.config.model_dump(include={"examples", "seed", "targets", "context"}) | split
+        return self.config.model_dump(include={"examples", "seed", "split", "targets", "context"})
 
     @cached_property
     def ends(self) -> np.ndarray:

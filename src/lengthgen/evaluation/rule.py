@@ -31,7 +31,7 @@ class RuleEvaluator(ExactMatchEvaluator):
         return min(super().examples_at(size), len(self.task.tests_at(size.length)))
 
     def notes(self) -> list[str]:
-        return list(self.task.facts["notes"])
+        return list(self.task.record["notes"])
 
     def notices(self) -> list[str]:
         return []  # `discover` has printed the notes with the rule

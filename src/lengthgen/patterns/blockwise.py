@@ -16,8 +16,8 @@ class BlockwisePattern(Pattern):
         block: Count | None = None
         """Tokens per block. In a study, by default half the training length, rounded up."""
 
-        def fill(self, extent: StudySizes) -> Self:
-            return self.defaults(block=(extent.train_tokens + 1) // 2)
+        def fill(self, sizes: StudySizes) -> Self:
+            return self.defaults(block=(sizes.train_tokens + 1) // 2)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

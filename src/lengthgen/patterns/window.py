@@ -20,8 +20,8 @@ class WindowPattern(Pattern):
         sinks: Natural = 0
         """First tokens that stay visible, as if they stood just before the window."""
 
-        def fill(self, extent: StudySizes) -> Self:
-            return self.defaults(size=max(extent.train_tokens - self.sinks, 1))
+        def fill(self, sizes: StudySizes) -> Self:
+            return self.defaults(size=max(sizes.train_tokens - self.sinks, 1))
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -54,7 +54,7 @@ class ContextReader:
         if kept is not None and (kept.method is not method or kept.tokens != context[: len(kept.tokens)]):
             kept = None
         longest = len(context) + max(len(request.ending) + request.budget for request in requests)
-        shares_cache = self.check.resumes and bool(context)
+        shares_cache = self.check.can_extend_cache and bool(context)
         with HFPredictor(self.check, method).in_force(longest):
             cache = self._read(context, kept) if shares_cache else None
             replies = [self._decode(context, copy.deepcopy(cache), request) for request in requests]

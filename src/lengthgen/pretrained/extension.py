@@ -65,7 +65,7 @@ def extend(
     name, chosen = choose_method(inner.config, as_table(method) | options, length, train_length)
     check = SelfCheck(inner)
     try:
-        try_out(chosen, check)
+        require_applicable(chosen, check)
     except UnsupportedError as error:
         raise UnsupportedError(f'"{name}" cannot be applied to {type(inner).__name__}: {error}') from error
     with ExitStack() as undo:
@@ -165,7 +165,7 @@ def apply(method: ExtensionMethod, check: SelfCheck, undo: ExitStack) -> Attenti
 
     A scaling takes nothing over, so the model keeps its own kernels and cache.
     """
-    kept = method.kept()
+    kept = method.truncation()
     if kept is not None:
         from lengthgen.pretrained.truncation import truncate  # it imports transformers
 
@@ -182,7 +182,7 @@ def apply(method: ExtensionMethod, check: SelfCheck, undo: ExitStack) -> Attenti
     return override
 
 
-def try_out(method: ExtensionMethod, check: SelfCheck) -> None:
+def require_applicable(method: ExtensionMethod, check: SelfCheck) -> None:
     """Apply a method and undo it, to raise `UnsupportedError` if it does not apply."""
     with ExitStack() as undo:
         apply(method, check, undo)

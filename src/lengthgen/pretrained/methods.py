@@ -19,8 +19,6 @@ class ExtensionMethod:
         pass
 
     config: Any
-    stored_as: ClassVar[str] = "Method"
-    """Names the method in the keys of a probe's stored measurements. Each method has its own, which never changes."""
     sees_all: ClassVar[bool] = True
     """Every layer attends to the whole input."""
     log_n: ClassVar[bool] = False
@@ -44,7 +42,7 @@ class ExtensionMethod:
         """Which keys a query sees, and at what distance."""
         return None
 
-    def kept(self) -> tuple[int, int] | None:
+    def truncation(self) -> tuple[int, int] | None:
         """For a method that cuts its input: how many tokens it keeps, and how many of them come from the start."""
         return None
 
@@ -74,7 +72,6 @@ class TruncateExtension(ExtensionMethod):
         first: Natural = 0
         """How many of the kept tokens come from the input's start. `probe` uses 1 if the tokenizer adds BOS."""
 
-    stored_as = "Truncate"
     sees_all = False
 
     def defaults(self) -> dict[str, Any]:
@@ -83,7 +80,7 @@ class TruncateExtension(ExtensionMethod):
             raise InputError(f"must be below the {size:,} tokens kept", "first")
         return {"size": size}
 
-    def kept(self) -> tuple[int, int]:
+    def truncation(self) -> tuple[int, int]:
         return self.config.size, self.config.first
 
     def leaves_alone(self, tokens: int) -> bool:
@@ -97,7 +94,6 @@ class LinearExtension(ExtensionMethod):
         factor: Factor | None = None
         """How far the context is stretched. By default the target length over the trained length, at least 1."""
 
-    stored_as = "Linear"
     kind = "linear"
     depends_on_length = True
 
@@ -120,7 +116,6 @@ class LinearExtension(ExtensionMethod):
 class NtkExtension(LinearExtension):
     """Static NTK-aware scaling: a larger base."""
 
-    stored_as = "Ntk"
     kind = "ntk"
 
     def rope_parameters(self, stock: dict[str, Any], channels: int) -> dict[str, Any] | None:
@@ -136,7 +131,6 @@ class DynamicExtension(LinearExtension):
         factor: Factor = 1.0
         """How fast the scaling grows past the trained length."""
 
-    stored_as = "Dynamic"
     kind = "dynamic"
 
     def scaling(self) -> dict[str, Any]:
@@ -167,7 +161,6 @@ class YarnExtension(LinearExtension):
         beta_slow: Positive = 1.0
         """Channel pairs that make fewer turns than this within the trained length are interpolated in full."""
 
-    stored_as = "Yarn"
     kind = "yarn"
 
     def rope_parameters(self, stock: dict[str, Any], channels: int) -> dict[str, Any] | None:
@@ -190,7 +183,6 @@ class WindowExtension(ExtensionMethod):
         size: Count | None = None
         """Tokens in the window. By default the trained length."""
 
-    stored_as = "Window"
     sees_all = False
 
     def defaults(self) -> dict[str, Any]:
@@ -210,7 +202,6 @@ class BlockwiseExtension(ExtensionMethod):
         block: Count | None = None
         """Tokens per block. By default half the trained length."""
 
-    stored_as = "Blockwise"
     sees_all = False
 
     def defaults(self) -> dict[str, Any]:
@@ -232,8 +223,6 @@ class SinksExtension(WindowExtension):
         sinks: Natural = 4
         """How many tokens at the start stay visible."""
 
-    stored_as = "Sinks"
-
     def defaults(self) -> dict[str, Any]:
         return {"size": max(self.trained - self.config.sinks, 1)}
 
@@ -248,8 +237,6 @@ class LmInfiniteExtension(WindowExtension):
         sinks: Natural = 10
         """How many tokens at the start stay visible."""
 
-    stored_as = "LmInfinite"
-
     def pattern(self) -> Pattern:
         return remaps.CappedWindowPattern(self.config.size, self.config.sinks)
 
@@ -263,7 +250,6 @@ class SelfExtendExtension(ExtensionMethod):
         group: Count | None = None
         """Tokens per group. By default the fewest with which the model reaches twice the target length."""
 
-    stored_as = "SelfExtend"
     depends_on_length = True
 
     def defaults(self) -> dict[str, Any]:
@@ -287,7 +273,6 @@ class ReRopeExtension(ExtensionMethod):
         window: Count | None = None
         """The largest distance. By default a quarter of the trained length."""
 
-    stored_as = "ReRope"
     log_n = True
 
     def defaults(self) -> dict[str, Any]:
@@ -308,8 +293,6 @@ class DualChunkExtension(ExtensionMethod):
         """The largest distance. By default three quarters of the trained length."""
         window: Natural | None = None
         """Distances up to this are exact between chunks too. By default an eighth of the trained length."""
-
-    stored_as = "DualChunk"
 
     def defaults(self) -> dict[str, Any]:
         size = self.config.size or self.trained * 3 // 4

@@ -85,7 +85,7 @@ class HFPredictor:
     def in_force(self, count: int, observers: Sequence[Observer] | None = None) -> Iterator[None]:
         """Apply the method for inputs of up to `count` tokens, or raise `OutOfRangeError` if the model takes fewer."""
         rows = table_rows(self.model)
-        if rows is not None and count > rows and self.method.kept() is None:
+        if rows is not None and count > rows and self.method.truncation() is None:
             raise OutOfRangeError(f"its learned table has {rows:,} positions")
         with ExitStack() as undo:
             undo.callback(self._reset_dynamic_rope)

@@ -139,7 +139,7 @@ class SelfCheck:
         return output.logits[0, -1].float(), getattr(output, key, None) if key else None
 
     @cached_property
-    def resumes(self) -> bool:
+    def can_extend_cache(self) -> bool:
         """Whether several tokens that follow a cache get the logits of one whole pass, at any length."""
         if global_rope(self.model.config.get_text_config()).get("rope_type") in ("dynamic", "longrope"):
             return False  # their frequencies follow the length

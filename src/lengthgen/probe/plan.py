@@ -12,7 +12,7 @@ from lengthgen.data.documents import locate
 from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.devices import require_memory
 from lengthgen.errors import InputError, require_extra, suggest, under
-from lengthgen.pretrained.extension import redundancy, try_out
+from lengthgen.pretrained.extension import redundancy, require_applicable
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.methods import EXTENSIONS, ExtensionMethod
 from lengthgen.pretrained.model_info import UnsupportedError, causal_model, claimed_length, table_rows
@@ -184,7 +184,7 @@ class ProbePlan:
             method = self._build(name)
             try:
                 if name not in BASELINES:
-                    try_out(method, self.check)
+                    require_applicable(method, self.check)
                 reason = redundancy(method, self.model)
             except UnsupportedError as error:
                 if asked:

@@ -40,7 +40,7 @@ def caveats(methods: list[MethodResult], captions: bool = False) -> str:
 
 
 def _on_validation(method: MethodResult) -> list[str]:
-    return ["on validation examples, and not on the tests"] if method.record.eval.get("split") == "validation" else []
+    return ["on validation examples, and not on the tests"] if method.record.spec.eval["split"] == "validation" else []
 
 
 def _shared(methods: list[MethodResult], phrases_of: Callable[[MethodResult], list[str]]) -> dict[str, str]:
@@ -52,7 +52,7 @@ def _shared(methods: list[MethodResult], phrases_of: Callable[[MethodResult], li
     return {phrase: ", ".join(names) if len(names) < len(methods) else "" for phrase, names in owners.items()}
 
 
-def qualified(table: Table, methods: list[MethodResult], captions: bool = False) -> Table:
+def with_caveats(table: Table, methods: list[MethodResult], captions: bool = False) -> Table:
     """Copy a table, with its methods' `caveats` at the end of its note."""
     return replace(table, note=(table.note + caveats(methods, captions)).strip())
 

@@ -133,9 +133,7 @@ def _notes(study: StudyResult) -> list[tuple[str, str]]:
 
 def _config(method: MethodResult) -> str:
     """Write a method's resolved settings, with a line for each table."""
-    tables = dump_record(method.record.setup) | {"eval": method.record.eval, "parameters": method.record.parameters}
-    if method.record.imports:
-        tables["imports"] = method.record.imports
+    tables = dump_record(method.record.spec) | {"parameters": method.record.parameters}
     return "\n".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in tables.items())
 
 

@@ -1,22 +1,29 @@
 """A study's stored results, and the verdict on each run and method."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import median
 
 from lengthgen import stats
+from lengthgen.config.sweeps import MethodNames
 from lengthgen.errors import InputError, suggest
 from lengthgen.metrics import METRICS, describe_metric, is_metric
 from lengthgen.store.folders import StudyFolder
-from lengthgen.store.method_names import MethodNames
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_records import LengthScores, LogEntry, RunScores, RunStatus
 from lengthgen.store.study_records import MethodRecord
 
-NEVER_LEARNED, GENERALIZES, BREAKS, OUT_OF_RANGE = "never learned", "generalizes", "breaks", "out of range"
-LEARNED, DIVERGED, FAILED, UNFINISHED = "learned", "diverged", "failed", "unfinished"
+GENERALIZES = "generalizes"
+LEARNED = "learned"
+BREAKS = "breaks"
+OUT_OF_RANGE = "out of range"
+NEVER_LEARNED = "never learned"
+DIVERGED = "diverged"
+FAILED = "failed"
+UNFINISHED = "unfinished"
 OUTCOMES = (GENERALIZES, LEARNED, BREAKS, OUT_OF_RANGE, NEVER_LEARNED, DIVERGED, FAILED, UNFINISHED)
 _BETTER_THAN_UNIGRAMS = 0.9
 """A language model has learned if its perplexity is below this share of the token frequencies'."""
@@ -56,22 +63,25 @@ class MethodResult:
     """
 
     def __init__(self, name: str, record: MethodRecord, runs: list[RunResult]) -> None:
-        self.name, self.record, self.runs = name, record, runs
+        self.name = name
+        self.record = record
+        self.runs = runs
         self.metric = record.metric
         self.bounded = METRICS[self.metric].bounded
         self.train_length = record.train_length
-        self._planned = planned = set(record.sizes)
-        self.counted = [run for run in runs if run.diverged or all(size in run.scores.cells for size in planned)]
+        self._planned = set(record.sizes)
+        self.counted = [run for run in runs if run.diverged or run.scores.cells.keys() >= self._planned]
         scored = [set(run.scores.cells) for run in self.counted if not run.diverged]
-        shared = set.intersection(*scored) if scored else planned
+        shared = set.intersection(*scored) if scored else self._planned
         self.lengths: list[int] = sorted(length for length, second in shared if second is None)
         """The lengths that every counted run has. Verdicts use no others."""
-        self.all_lengths = sorted({*self.lengths, *(n for run in runs for n, second in run.scores.cells if not second)})
+        of_some_run = {length for run in runs for length, second in run.scores.cells if second is None}
+        self.all_lengths = sorted({*self.lengths, *of_some_run})
 
     @property
     def names(self) -> list[str]:
-        """Every name that picks it."""
-        return MethodNames(self.name, self.record.swept_from or self.name, self.record.suite).picking()
+        """Every name that picks the method."""
+        return MethodNames(self.name, self.record.swept_from or self.name, self.record.suite).selectors()
 
     def can_be_paired(self, other: "MethodResult") -> bool:
         return self.record.suite == other.record.suite and self.record.has_same_task(other.record)
@@ -85,10 +95,12 @@ class MethodResult:
         return None if cell is None else cell.metrics.get(metric)
 
     def values(self, length: int, metric: str | None = None, second: int | None = None) -> list[float]:
-        return [v for run in self.counted if (v := self.value(run, length, metric, second)) is not None]
+        values = [self.value(run, length, metric, second) for run in self.counted]
+        return [value for value in values if value is not None]
 
     def median(self, length: int, metric: str | None = None, second: int | None = None) -> float | None:
-        return median(values) if (values := self.values(length, metric, second)) else None
+        values = self.values(length, metric, second)
+        return median(values) if values else None
 
     @cached_property
     def measured(self) -> set[str]:
@@ -99,16 +111,20 @@ class MethodResult:
         return metric in self.measured
 
     def out_of_range(self, length: int) -> str | None:
-        return next((cell.out_of_range for run in self.runs if (cell := run.cell(length)) and cell.out_of_range), None)
+        """Why the method cannot take this length, if it cannot."""
+        cells = [run.cell(length) for run in self.runs]
+        return next((cell.out_of_range for cell in cells if cell and cell.out_of_range), None)
 
     def merit(self, run: RunResult, length: int) -> float:
         """By how much a run passes: its exact match over the threshold, or its room under the tolerance."""
-        value, threshold = self.value(run, length), self.record.threshold
+        value = self.value(run, length)
+        threshold = self.record.threshold
         if value is None:
             return -math.inf
         if self.bounded:
-            return 1.0 if value == 1 == threshold else value - threshold
-        cell, trained = run.cell(self.train_length), self.value(run, self.train_length)
+            return 1.0 if value == 1 == threshold else value - threshold  # nothing is above a threshold of 1
+        cell = run.cell(self.train_length)
+        trained = self.value(run, self.train_length)
         if cell is None or trained is None or not trained < _BETTER_THAN_UNIGRAMS * (cell.baseline or math.inf):
             return -math.inf
         return math.nextafter(1 + self.record.tolerance, math.inf) - value / trained
@@ -132,7 +148,8 @@ class MethodResult:
             return DIVERGED
         if not any(run is counted for counted in self.counted):
             return FAILED if run.status.state == "failed" else UNFINISHED
-        if (reach := self.reach([run])) is None:
+        reach = self.reach([run])
+        if reach is None:
             return NEVER_LEARNED
         if reach == self.lengths[-1]:
             return GENERALIZES if reach > self.train_length else LEARNED
@@ -160,63 +177,79 @@ class StudyResult:
 
     def narrowed(self, names: Sequence[str] | None, baseline: str | None) -> "StudyResult":
         """Keep the named methods in that order, and the baseline. A name picks as it does for `run`."""
-        known: dict[str, list[MethodResult]] = {}
-        for method in self.methods:
-            for name in method.names:
-                known.setdefault(name, []).append(method)
-        for name in [*([] if names is None else names or [""]), *([] if baseline is None else [baseline])]:
-            if name not in known:
-                raise InputError(f'the study has no method "{name}". {suggest(name, known)}')
-        base = [] if baseline is None else known[baseline]
-        if len(base) > len({method.record.suite for method in base}) or (base and base[0].record.suite == baseline):
-            what = "a task of the suite" if base[0].record.suite == baseline else "a sweep"
-            raise InputError(
-                f'"{baseline}" is {what}. Name one of its methods, such as "{base[0].name}".', "--baseline"
-            )
-        chosen = self.methods if names is None else [method for name in names for method in known[name]]
-        base = [method for method in base if method.record.suite in {each.record.suite for each in chosen}] or base
-        kept = list(dict.fromkeys([*(method for method in base if method not in chosen), *chosen]))
+        chosen = self.methods if names is None else [method for name in names or [""] for method in self._named(name)]
+        bases = [] if baseline is None else self._baselines(baseline)
+        entries = {method.record.suite for method in chosen}
+        bases = [method for method in bases if method.record.suite in entries] or bases
+        kept = [method for method in bases if method not in chosen] + list(dict.fromkeys(chosen))
         hidden = [method.name for method in self.methods if method not in kept]
         return replace(self, methods=kept, baseline=baseline, hidden=hidden)
+
+    def _named(self, name: str) -> list[MethodResult]:
+        methods = [method for method in self.methods if name in method.names]
+        if not methods:
+            known = dict.fromkeys(name for method in self.methods for name in method.names)
+            raise InputError(f'the study has no method "{name}". {suggest(name, known)}')
+        return methods
+
+    def _baselines(self, name: str) -> list[MethodResult]:
+        """The methods that --baseline names, of which each entry of the suite may have one."""
+        methods = self._named(name)
+        entries = {method.record.suite for method in methods}
+        if name in entries or len(methods) > len(entries):
+            what = "a task of the suite" if name in entries else "a sweep"
+            raise InputError(f'"{name}" is {what}. Name one of its methods, such as "{methods[0].name}".', "--baseline")
+        return methods
 
     def groups(self) -> list[list[MethodResult]]:
         """Group the methods whose scores can share an axis and a table."""
         groups: list[list[MethodResult]] = []
         for method in self.methods:
-            if (group := next((group for group in groups if _are_alike(group[0], method)), None)) is None:
-                groups.append(group := [])
-            group.append(method)
+            group = next((group for group in groups if _are_alike(group[0], method)), None)
+            if group is None:
+                groups.append([method])
+            else:
+                group.append(method)
         return groups
 
     def notes(self) -> list[str]:
         """What a reader must know about the study as a whole before trusting its tables."""
-        firsts = [group[0] for group in self.groups() if group[0].metric == "perplexity"]
-        on_text = [a.name for a in firsts if any(a is not b and a.record.suite == b.record.suite for b in firsts)]
-        notes = [
-            f"{' and '.join(on_text)} are scored on different targets, so their tables are apart. To compare methods "
-            "on one corpus, give them the same [eval] keys, eval.targets included, and run them all."
-        ] * bool(on_text)
+        notes = []
+        on_text = [group[0] for group in self.groups() if group[0].metric == "perplexity"]
+        tables_by_entry = Counter(method.record.suite for method in on_text)
+        apart = [method.name for method in on_text if tables_by_entry[method.record.suite] > 1]
+        if apart:
+            notes.append(
+                f"{' and '.join(apart)} are scored on different targets, so their tables are apart. To compare methods "
+                "on one corpus, give them the same [eval] keys, eval.targets included, and run them all."
+            )
         if self.awaited:
             notes.append(
                 f"The trials of {', '.join(self.awaited)} have not yet chosen their settings. `lengthgen status` "
                 "shows them; if none is queued or running, run the study again."
             )
         bases = [method for method in self.methods if self.baseline in method.names]
-        if bases and (apart := [each.name for each in self.methods if not any(map(each.can_be_paired, bases))]):
-            notes.append(f"{', '.join(apart)} cannot be compared with {self.baseline}, which has other tests.")
-        for method in self.methods:
-            if broken := [cell.length for run in method.runs for cell in run.scores.cells.values() if cell.not_finite]:
-                notes.append(
-                    f"{method.name} gave NaN or infinite outputs at length {min(broken):,}, which count as the worst "
-                    "score. That is a fault of arithmetic, and says nothing about what it has learned."
+        unpaired = [method.name for method in self.methods if not any(map(method.can_be_paired, bases))]
+        if bases and unpaired:
+            notes.append(f"{', '.join(unpaired)} cannot be compared with {self.baseline}, which has other tests.")
+        return notes + list(dict.fromkeys(note for method in self.methods for note in _faults(method)))
+
+
+def _faults(method: MethodResult) -> Iterator[str]:
+    """Notes on outputs that were not finite, and on scores that could not be read."""
+    not_finite = [cell.length for run in method.runs for cell in run.scores.cells.values() if cell.not_finite]
+    if not_finite:
+        yield (
+            f"{method.name} gave NaN or infinite outputs at length {min(not_finite):,}, which count as the worst "
+            "score. That is a fault of arithmetic, and says nothing about what it has learned."
+        )
+    for folder in [run.folder for run in method.runs if not run.scores.cells]:
+        for file in folder.score_files():
+            if folder.sound_scores(file) is None:
+                yield (
+                    f"runs/{folder.path.name}/scores/{file.name} is damaged, or is of other weights, and was left out. "
+                    "Run the study again to measure it again."
                 )
-            for run in method.runs:
-                if not run.scores.cells and (file := run.folder.scores_file(method.record.settings)).exists():
-                    notes += [
-                        f"runs/{run.folder.path.name}/scores/{file.name} is damaged, or is of other weights, and was "
-                        "left out. Run the study again to measure it again."
-                    ] * (run.scores.certificate is None)
-        return notes
 
 
 def _are_alike(a: MethodResult, b: MethodResult) -> bool:
@@ -225,16 +258,15 @@ def _are_alike(a: MethodResult, b: MethodResult) -> bool:
 
 def read_study_result(study: StudyFolder) -> StudyResult:
     """Read all that a study has stored, or refuse it if one of its runs is not its own."""
-    manifest, methods = study.manifest(), []
+    manifest = study.manifest()
     study.require_own_runs(manifest.methods)
+    methods = []
     for name, record in manifest.methods.items():
-        runs = [(entry, study.run(entry.run)) for entry in record.runs]
-        results = [
-            RunResult(entry.init_seed, entry.data_seed, run, run.status(), run.scores(record.settings))
-            for entry, run in runs
-        ]
-        methods.append(MethodResult(name, record, results))
-    return StudyResult(manifest.name, methods, manifest.tuning)
+        settings = record.spec.score_settings()
+        folders = {entry: study.run(entry.run) for entry in record.runs}
+        runs = [RunResult(*entry.seeds, run, run.status(), run.scores(settings)) for entry, run in folders.items()]
+        methods.append(MethodResult(name, record, runs))
+    return StudyResult(manifest.name, methods, list(manifest.tuning))
 
 
 def run_result(run: RunFolder, records: dict[str, MethodRecord], scores: dict[str, RunScores]) -> StudyResult:

@@ -36,7 +36,7 @@ def scores(methods: list[MethodResult], metric: str) -> Table:
     """Tabulate each method's median of a metric."""
     _, test = split_name(metric)
     note = f"Median over seeds, by length in {methods[0].record.unit}. * marks the training length."
-    shift = methods[0].record.shifts.get(test)
+    shift = methods[0].record.spec.tests.get("shifts", {}).get(test)
     if shift:
         options = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in shift.items())
         note += f" These tests have {options}."
@@ -61,7 +61,7 @@ def _median_text(method: MethodResult, length: int, metric: str) -> str:
 
 def _train_length(method: MethodResult, test: str) -> int:
     """The training length for a named test. A part of a mixture may have its own."""
-    part = method.record.setup.parts().get(test)
+    part = method.record.spec.parts().get(test)
     own = part.get("train_length") if isinstance(part, dict) else None
     return own or method.train_length
 
@@ -70,7 +70,7 @@ def _few_examples(methods: list[MethodResult], metric: str) -> str:
     """A sentence on the test that got the fewest examples, if that is under half of those that were asked for."""
     small_tests = []
     for method in methods:
-        asked = method.record.eval.get("examples", 0)
+        asked = method.record.spec.eval["examples"]
         for _, cell in cells_of(method):
             if metric == method.metric and 0 < cell.examples.get(metric, 0) < asked / 2:
                 small_tests.append((cell.examples[metric], cell.length))

@@ -4,13 +4,12 @@ from pathlib import Path
 
 from lengthgen.devices import seeded
 from lengthgen.errors import InputError
-from lengthgen.evaluation import EvalConfig
-from lengthgen.runs.method import Method
-from lengthgen.runs.spec import TrainingSpec
-from lengthgen.runs.stored import write_run
-from lengthgen.runs.training import record_outcome
+from lengthgen.methods.description import describe_method
+from lengthgen.methods.method import Method
+from lengthgen.runs.stored import installed_versions
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_records import RunStatus
+from lengthgen.store.study_records import RunConfig
 from lengthgen.tasks import Size
 from lengthgen.theory.adder import WIDTHS, id_bits, model_options, set_adder_weights
 from lengthgen.training.checkpoints import write_tensors
@@ -28,18 +27,19 @@ def construct(width: int, out: Path) -> int:
         "ids": "coupled",
         "encoding": "learned",
         "model": model_options(width),
+        "eval": {"lengths": [digits]},
     }
-    training = TrainingSpec.read(table, Path())
-    task = training.task.build()
-    bound = task.footprint(Size(digits))
-    training = training.settle(bound, bound)
-    method = Method.read("constructed", training, EvalConfig(lengths=[digits]), Path())
+    method = Method.read(table, Path())
+    task = method.task.build()
+    bounds = task.footprint(Size(digits))
+    method = method.settle(bounds, bounds).with_tests(method.evaluator(task))
     with seeded(0):
-        decoder = method.build(task)
+        decoder = method.build(task.vocabulary)
     set_adder_weights(decoder, task.codes)  # type: ignore[attr-defined]
     run = RunFolder(out)
-    write_run(run, {method.name: method.record(task)}, seeds=(0, 0), origin=Path(), threads=1, fingerprint="")
+    methods = {"constructed": describe_method(method, task)}
+    run.write_config(RunConfig(0, 0, threads=1, versions=installed_versions(), origin=".", methods=methods))
     write_tensors(run.weights, decoder.state_dict())
-    record_outcome(run, seconds=0)
+    run.record_outcome(seconds=0)
     run.write_status(RunStatus("done"))
     return digits

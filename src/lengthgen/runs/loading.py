@@ -14,13 +14,13 @@ from lengthgen.devices import find_devices, require_memory
 from lengthgen.diagnostics.diagnosis import Diagnosis, diagnose
 from lengthgen.errors import InputError, shorten
 from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator
-from lengthgen.evaluation.decoding import decode, decode_unknown, read_answer
-from lengthgen.runs.limits import check_input
+from lengthgen.evaluation.decoding import decode, decode_prompt, read_answer
+from lengthgen.methods.limits import check_input
 from lengthgen.runs.measuring import certify_run
-from lengthgen.runs.stored import StoredMethod, restore_predictor
-from lengthgen.store.records import dump_record
+from lengthgen.runs.stored import StoredRun
+from lengthgen.store.records import dump_briefly
 from lengthgen.store.run_folder import RunFolder
-from lengthgen.tasks import Mixture, Pairs, RuleTask, Sequences, Size, Task, Text
+from lengthgen.tasks import Mixture, Pairs, RuleTask, Size, Task
 from lengthgen.tasks.assembly import BuiltInTask
 from lengthgen.tasks.rule.rule import Writing
 
@@ -28,23 +28,18 @@ from lengthgen.tasks.rule.rule import Writing
 class TrainedModel(nn.Module):
     """A trained model with its task. Call it on tokens for logits."""
 
-    def __init__(self, stored: StoredMethod, device: str) -> None:
+    def __init__(self, stored: StoredRun, device: str) -> None:
         super().__init__()
         self._stored = stored
-        self._predictor = restore_predictor(stored, device)
+        self._predictor = stored.predictor(device)
         self._decoder = self._predictor.decoder
         self.eval()
 
     @property
     def config(self) -> dict[str, Any]:
         """The resolved study keys and the seeds."""
-        run, record = self._stored.config, self._stored.record
-        return {
-            "init_seed": run.init_seed,
-            "data_seed": run.data_seed,
-            **record.setup.study_keys(),
-            "eval": record.eval,
-        }
+        run = self._stored.config
+        return {"init_seed": run.init_seed, "data_seed": run.data_seed, **self._stored.record.spec.study_keys()}
 
     def forward(self, tokens: Tensor, ids: Tensor | None = None) -> Tensor:
         """Compute logits (batch, n, vocabulary) for tokens (batch, n). Consecutive IDs may be left out."""
@@ -56,14 +51,7 @@ class TrainedModel(nn.Module):
 
     def encode(self, text: str) -> tuple[Tensor, Tensor]:
         """The tokens (1, n) and IDs of some text, or of a problem followed by its right response."""
-        task = self._stored.task
-        if isinstance(task, Text):
-            # A batch leaves out each row's last token, so one more is added.
-            row = [*[task.vocabulary - 1] * task.config.bos, *task.tokenizer.encode(text)[0].tolist(), 0]
-            sequences = Sequences(np.array([row]), np.ones((1, len(row)), bool), np.ones((1, len(row)), bool))
-        else:
-            sequences = symbolic_task(self._stored).pose(text)
-        batch = self._predictor.batch(sequences, np.random.default_rng(0))
+        batch = self._predictor.batch(self._stored.task.encode_input(text), np.random.default_rng(0))
         return batch.tokens, batch.ids
 
     def solve(self, problem: str) -> str:
@@ -87,7 +75,8 @@ class TrainedModel(nn.Module):
     def diagnose(self, length: int, examples: int = 64, skip_first: bool = False) -> Diagnosis:
         """Measure the receptive field and the attention statistics at one length. Nothing is stored."""
         evaluator = self._evaluator(length, examples)
-        size, count = Size(evaluator.lengths[0]), evaluator.config.examples
+        size = Size(evaluator.lengths[0])
+        count = evaluator.config.examples
         tokens = count * self._stored.task.footprint(size).tokens
         require_memory(32 * tokens, f"{count:,} examples of this length", "cpu", "examples")
         with self._testing():
@@ -96,7 +85,7 @@ class TrainedModel(nn.Module):
     def certify(self) -> dict[str, Any]:
         """Certify the model as it is now for all lengths, or find a counterexample. Nothing is stored."""
         with self._testing():
-            return dump_record(certify_run(self._stored, self._predictor))
+            return dump_briefly(certify_run(self._stored, self._predictor))
 
     @contextmanager
     def _testing(self) -> Iterator[None]:
@@ -116,9 +105,9 @@ class TrainedModel(nn.Module):
         return self._stored.evaluator(device, lengths=asked.lengths, examples=asked.examples)
 
 
-def symbolic_task(stored: StoredMethod) -> Task:
+def symbolic_task(stored: StoredRun) -> Task:
     if not isinstance(stored.task, Task):
-        raise InputError(f"{stored.run.path} is a language model, which has no problems to solve")
+        raise InputError(f"{stored.folder.path} is a language model, which has no problems to solve")
     return stored.task
 
 
@@ -132,7 +121,7 @@ class Attempt(NamedTuple):
 
 
 def attempt(
-    stored: StoredMethod,
+    stored: StoredRun,
     predictor: DecoderPredictor,
     problem: str,
     progress: Callable[[int, int], None] | None = None,
@@ -143,15 +132,15 @@ def attempt(
     if isinstance(task, Mixture):
         task, problem = task.route(problem)
     if isinstance(task, BuiltInTask):  # a response is at least half as long as its problem, whose arrays are large
-        check_input(stored.method.training, 3 * sum(map(problem.count, task.symbols)) // 2, device)
+        check_input(stored.method, 3 * sum(map(problem.count, task.symbols)) // 2, device)
     if isinstance(task, RuleTask):
-        check_input(stored.method.training, 2 * len(problem), device)
+        check_input(stored.method, 2 * len(problem), device)
         frame = task.frame(fields := task.rule.fields_of(problem))
     else:
         frame = task.pose(problem)
-    check_input(stored.method.training, frame.tokens.shape[1], device)
+    check_input(stored.method, frame.tokens.shape[1], device)
     if isinstance(task, Pairs):
-        return Attempt(read_answer(task, decode_unknown(predictor, task, problem, progress)))
+        return Attempt(read_answer(task, decode_prompt(predictor, task, problem, progress)))
     answer = read_answer(task, decode(predictor, frame, progress))
     if isinstance(task, RuleTask):
         return _beside_rule(answer, task, task.rule.write(fields))
@@ -175,4 +164,4 @@ def load(run: str | Path, *, method: str | None = None, device: str = "cpu", tru
         device: "cpu", "cuda", "cuda:N", "mps" or "auto".
         trust_code: Allow importing the user's classes that the run names.
     """
-    return TrainedModel(StoredMethod(RunFolder.open(run), method, trust_code), find_devices(device)[0])
+    return TrainedModel(StoredRun(RunFolder.open(run), method, trust_code), find_devices(device)[0])

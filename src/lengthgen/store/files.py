@@ -46,7 +46,8 @@ def write_json(path: Path, value: Any, durable: bool = True) -> None:
 
 def write_checked(path: Path, table: dict[str, Any], durable: bool = True) -> None:
     """Write a JSON table with a checksum of its contents, which `read_json` tests."""
-    write_json(path, {**table, _CHECKSUM: digest(json.loads(json.dumps(table)))}, durable)
+    as_read = json.loads(json.dumps(table))  # keys become text, and so sort in another order
+    write_json(path, {**table, _CHECKSUM: digest(as_read)}, durable)
 
 
 def read_json(path: Path) -> Any:
@@ -56,13 +57,16 @@ def read_json(path: Path) -> Any:
     except (ValueError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: {error}") from None
     if isinstance(value, dict) and _CHECKSUM in value:
-        checksum, newer = value.pop(_CHECKSUM), isinstance(value.get("format"), int) and value["format"] > FORMAT
-        if checksum != digest(value) and not newer:
+        checksum = value.pop(_CHECKSUM)
+        # A later format may take its checksum in another way, and `read_versioned` has the better message for it.
+        is_newer = isinstance(value.get("format"), int) and value["format"] > FORMAT
+        if checksum != digest(value) and not is_newer:
             raise DamagedError(f"{path} is damaged or was edited: its contents do not match their checksum")
     return value
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
+    """Read a JSON table that names its format, and refuse a format that is newer than this release's."""
     record = read_json(path)
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise DamagedError(f"{path} is damaged, or was not written by lengthgen")
@@ -72,6 +76,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def digest(value: Any) -> str:
+    """A short hash of JSON data."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -23,7 +23,8 @@ def locked(path: Path, wait: float) -> Iterator[None]:
     then longer by `LEASE_SECONDS`.
     """
     try:
-        if (lock := _take_lock(path, wait)) is None:
+        lock = _take_lock(path, wait)
+        if lock is None:
             lock = SoftFileLease(_lease_file(path), lease_duration=LEASE_SECONDS)
             lock.acquire(timeout=wait + LEASE_SECONDS + 1)
     except Timeout:
@@ -37,7 +38,8 @@ def locked(path: Path, wait: float) -> Iterator[None]:
 def is_held(path: Path) -> bool:
     """Whether a command holds this lock file now."""
     try:
-        if (lock := _take_lock(path, 0)) is None:
+        lock = _take_lock(path, 0)
+        if lock is None:
             return time.time() - _lease_file(path).stat().st_mtime < LEASE_SECONDS
     except Timeout:
         return True

@@ -6,7 +6,7 @@ from typing import Any
 from lengthgen.errors import DamagedError
 from lengthgen.store.files import FORMAT, digest, read_versioned, write_checked, write_json
 from lengthgen.store.folders import ResultFolder
-from lengthgen.store.migrate_probe import old_measurement_file, read_old_measurement, upgrade_probe_manifest
+from lengthgen.store.migrate import old_measurement_file, read_old_measurement, read_probe
 from lengthgen.store.probe_records import Measurement, ProbeManifest
 from lengthgen.store.records import dump_record, load_record
 
@@ -14,15 +14,13 @@ Settings = dict[str, Any]
 """All that a measurement depends on. Equal settings have one result, whichever method asks for it."""
 
 
-class ProbeFolder(ResultFolder[ProbeManifest]):
+class ProbeFolder(ResultFolder):
     """The folder of a probe: the measurements of one pretrained model on one corpus. Reading never writes to it."""
 
     manifest_name = "probe.json"
-    manifest_type = ProbeManifest
 
     def manifest(self) -> ProbeManifest:
-        table = upgrade_probe_manifest(read_versioned(self.manifest_file), self.manifest_file)
-        return load_record(ProbeManifest, table, self.manifest_file)
+        return load_record(ProbeManifest, read_probe(self.manifest_file), self.manifest_file)
 
     def write_manifest(self, manifest: ProbeManifest) -> None:
         write_checked(self.manifest_file, {**dump_record(manifest), "format": FORMAT})

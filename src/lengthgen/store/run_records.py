@@ -4,8 +4,6 @@ from dataclasses import KW_ONLY, dataclass, field
 from statistics import fmean
 from typing import Any, Literal
 
-from lengthgen.store.records import optional
-
 
 @dataclass
 class Mistake:
@@ -51,7 +49,7 @@ class DiagnosisRecord:
     entropy: list[list[float | None]]
     """By layer."""
     _: KW_ONLY
-    layers: list[int] = optional(list)
+    layers: list[int] = field(default_factory=list)
     """The numbers of those layers, if some have no attention."""
 
     @property
@@ -110,14 +108,14 @@ class Certificate:
     rounding: float
     """The largest difference between the logits in float32 and in float64."""
     window: dict[str, int]
-    counterexample: Counterexample | None = optional()
-    claim: str = optional(str)
-    assumptions: list[str] = optional(list)
+    counterexample: Counterexample | None = None
+    claim: str = ""
+    assumptions: list[str] = field(default_factory=list)
     method: str = ""
     task: dict[str, Any] = field(default_factory=dict)
     weights_sha256: str = ""
-    of_found_rule: bool = optional(bool)
-    """Whether it says only that the model follows a rule that was found in pairs, which may not be the task's."""
+    of_found_rule: bool = False
+    """Whether the certificate says only that the model follows a rule found in pairs, which may not be the task's."""
 
     @property
     def scope(self) -> str:
@@ -139,11 +137,11 @@ class LengthScores:
     mistakes: list[Mistake] = field(default_factory=list)
     positions: list[PositionBin] = field(default_factory=list)
     diagnosis: RunDiagnosis | None = None
-    not_finite: bool = optional(bool)
+    not_finite: bool = False
     """Some of the model's outputs were NaN or infinite. They count as the worst possible."""
-    loss: float | None = optional()
+    loss: float | None = None
     """On validation examples of an algorithmic task, the mean loss of a token. It decides between equal scores."""
-    stretches: list[float] = optional(list)
+    stretches: list[float] = field(default_factory=list)
     """On text, the mean loss on the fixed targets in each of a few consecutive stretches of the documents."""
 
     def add(self, metric: str, value: float, examples: int) -> None:
@@ -166,7 +164,7 @@ class ScoresFile:
     settings: dict[str, Any]
     cells: list[LengthScores]
     certificate: Certificate | None
-    weights_sha256: str = optional(str)
+    weights_sha256: str
     """The weights that were measured."""
 
 
@@ -178,11 +176,11 @@ class LogEntry:
     loss: float
     """The mean since the entry before."""
     learning_rate: float
-    scores: dict[str, float] = optional(dict)
+    scores: dict[str, float] = field(default_factory=dict)
     """The headline metric at each tracked length."""
-    validation: tuple[float, float] | None = optional()
+    validation: tuple[float, float] | None = None
     """The headline metric and the loss, where `train.select` has measured them."""
-    kept: bool = optional(bool)
+    kept: bool = False
     """These weights were the best so far, by `train.select`."""
 
 
@@ -196,20 +194,6 @@ class TrainingOutcome:
     threads: int
     versions: dict[str, str]
     device: str
-
-
-@dataclass
-class SlurmTicket:
-    """Names the Slurm job that a run was given to."""
-
-    job: str
-    name: str
-    path: str
-    """The run's folder at that time. A copy of the folder has another, and so no job."""
-    sent: float = optional(float)
-    """When the job was submitted, in seconds since 1970."""
-    ended: bool = optional(bool)
-    """The job has said that it is done with the folder, so Slurm need not be asked."""
 
 
 RunState = Literal["waiting", "queued", "training", "evaluating", "stopped", "done", "diverged", "failed"]
@@ -230,3 +214,7 @@ class RunStatus:
     @property
     def ended(self) -> bool:
         return self.state in ("done", "diverged", "failed")
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("training", "evaluating")

@@ -1,1 +1,1 @@
-"""Methods × seeds: reads a study file, and plans its runs."""
+"""The way from a study file to a report. `stages.py` has the loop, and the other files are its steps."""

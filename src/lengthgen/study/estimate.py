@@ -1,17 +1,23 @@
-"""Estimates how long a plan will take, by timing a little of its real work."""
+"""A dry run: checks a study and estimates how long it will take, by timing a little of its real work."""
 
+import math
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import torch
 
 from lengthgen.devices import seeded
 from lengthgen.evaluation import DecoderPredictor
-from lengthgen.runs.method import Method
-from lengthgen.store.files import digest
-from lengthgen.study.plan import StudyPlan
+from lengthgen.launch.local import LocalLauncher
+from lengthgen.methods.method import Method
+from lengthgen.store.folders import StudyFolder
+from lengthgen.study.file import StudyFile
+from lengthgen.study.plan import Plan
+from lengthgen.study.tuning import Tuner
 from lengthgen.tasks import DataSource
 from lengthgen.training.stack import step_for
 from lengthgen.training.static_step import StaticStep
@@ -26,41 +32,76 @@ class TimeEstimate:
     """The time that one method's runs will take."""
 
     method: str
-    runs: int
-    """How many of its runs are still to do."""
     parameters: int
-    training: float
-    """Seconds for one run; 0 where an earlier method's training is shared."""
     scoring: float
+    """Seconds per run."""
+    training: float = 0
+    """Seconds per run; 0 where an earlier method's training is shared."""
+    runs: int = 0
+    """How many of its runs are still to do."""
     stack: int = 1
     """How many runs are trained at once. `training` is then one run's share."""
 
 
-def estimate(plan: StudyPlan) -> tuple[list[TimeEstimate], float]:
-    """Estimate each method's costs, and the seconds of all runs added up."""
-    rows: dict[str, TimeEstimate] = {}
+@dataclass
+class DryRun:
+    """What a study would cost on this machine."""
+
+    notices: list[str]
+    methods: dict[str, TimeEstimate] = field(default_factory=dict)
+    runs: int = 0
+    """How many runs are still to do."""
+    seconds: float = 0
+
+
+def dry_run(study: StudyFile, out: Path | None, chosen: Sequence[str], launcher: LocalLauncher) -> DryRun:
+    """Check the study and estimate its time, without training. `out` is only read."""
+    threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory(prefix="lengthgen-") as scratch:
+        folder = StudyFolder(out or Path(scratch))
+        folder.corpora = Path(scratch) / "corpus"
+        tuner = Tuner(study, folder, chosen)
+        plan = tuner.plan_methods(launcher.hardware)
+        total = DryRun(list(dict.fromkeys(plan.notices)))
+        try:
+            if tuner.undecided:
+                add_estimate(total, tuner.plan_trials(plan, launcher.hardware), launcher)
+            add_estimate(total, plan, launcher)
+        finally:
+            torch.set_num_threads(threads)
+    return total
+
+
+def add_estimate(total: DryRun, plan: Plan, launcher: LocalLauncher) -> None:
+    """Add a row for each method of a plan that has runs to do, and the time of those runs."""
+    device = launcher.hardware.device
+    work = plan.work()
     step_seconds: dict[tuple[str, int], float] = {}
-    total, threads = 0.0, torch.get_num_threads()
-    try:
-        for run, stack in ((run, len(runs)) for runs in plan.stacks() for run in runs):
-            torch.set_num_threads(plan.threads(run))
-            for method in run.methods:
-                task = plan.tasks[method.name]
-                if method.name not in rows:
-                    scoring = _time_scoring(method, task, plan.device)
-                    rows[method.name] = TimeEstimate(method.name, 0, plan.records[method.name].parameters, 0, scoring)
-                rows[method.name].runs += 1
-                total += rows[method.name].scoring
-            first, folder = run.methods[0], plan.folder.run(run.name)
-            if not folder.weights.exists():
-                if (key := (digest(first.training.identity()), stack)) not in step_seconds:
-                    step_seconds[key] = time_step(first, plan.tasks[first.name], plan.device, stack) / stack
-                if stack >= (row := rows[first.name]).stack:
-                    row.training, row.stack = step_seconds[key] * first.training.train.steps, stack
-                total += step_seconds[key] * (first.training.train.steps - folder.status().step)
-    finally:
-        torch.set_num_threads(threads)
-    return list(rows.values()), total
+    seconds = 0.0
+    for stack in work.stacks:
+        first = plan.methods[stack[0].methods[0]]
+        torch.set_num_threads(first.threads)
+        for name in [name for request in stack for name in request.methods]:
+            planned = plan.methods[name]
+            if name not in total.methods:
+                scoring = _time_scoring(planned.method, planned.task, device)
+                total.methods[name] = TimeEstimate(name, planned.record.parameters, scoring)
+            total.methods[name].runs += 1
+            seconds += total.methods[name].scoring
+        runs = [plan.folder.run(request.run) for request in stack]
+        if runs[0].weights.exists():
+            continue
+        key = first.record.stem, len(stack)
+        if key not in step_seconds:
+            step_seconds[key] = time_step(first.method, first.task, device, len(stack)) / len(stack)
+        row = total.methods[first.name]
+        if len(stack) >= row.stack:
+            row.training = step_seconds[key] * first.record.steps
+            row.stack = len(stack)
+        seconds += step_seconds[key] * sum(first.record.steps - run.status().step for run in runs)
+    rounds = math.ceil(len(work.stacks) / launcher.stacks_at_once(work))
+    total.seconds += seconds * rounds / max(len(work.stacks), 1)
+    total.runs += len(work.requests)
 
 
 def time_step(method: Method, task: DataSource, device: str, stack: int = 1) -> float:
@@ -68,13 +109,13 @@ def time_step(method: Method, task: DataSource, device: str, stack: int = 1) -> 
 
     A curriculum is left out, since its first steps are its shortest.
     """
-    training, config = method.training, method.training.train
+    config = method.train
     rows = config.batch_size
     if device == "cpu":
-        rows = min(rows, max(_TIMED_TOKENS // (stack * training.sizes.train_tokens), 1))
-    parts = -(-config.accumulate * rows // config.batch_size)
+        rows = min(rows, max(_TIMED_TOKENS // (stack * method.sizes.train_tokens), 1))
+    parts = math.ceil(config.accumulate * rows / config.batch_size)
     changes = {"batch_size": rows, "accumulate": parts, "compile": False, "curriculum": None}
-    smaller = replace(training, train=config.model_copy(update=changes))
+    smaller = replace(method, train=config.model_copy(update=changes))
     trainers = [smaller.trainer(task, seed, seed, device) for seed in range(stack)]
     with closing(StaticStep(trainers) if config.compile else step_for(trainers)) as take:
         whole = _time(lambda step: float(take([step] * stack)[0]))
@@ -87,32 +128,35 @@ def time_step(method: Method, task: DataSource, device: str, stack: int = 1) -> 
 def _time_scoring(method: Method, task: DataSource, device: str) -> float:
     """Estimate the seconds to score one run. Long tests are extrapolated from those up to a few thousand tokens."""
     with seeded(0):
-        model = DecoderPredictor(method.build(task).to(device).eval(), method.training.ids.build())
+        model = DecoderPredictor(method.build_for_tests(task.vocabulary).to(device).eval(), method.ids.build())
+    growth = 1.5 if any(pattern.full for pattern in model.decoder.patterns) else 1.0  # between linear and quadratic
+    tests = method.evaluator(task)
+    timed: dict[int, float] = {}  # the seconds per example, by its tokens
     total = 0.0
-    known: list[tuple[int, float]] = []
-    full = method.evaluator(task)
-    for size in full.sizes():
-        tokens, examples = task.footprint(size).tokens, full.examples_at(size)
-        if tokens <= _TIMED_TOKENS or not known:
+    for size in tests.sizes():
+        tokens = task.footprint(size).tokens
+        examples = tests.examples_at(size)
+        if tokens <= _TIMED_TOKENS or not timed:
             count = min(max(_TIMED_TOKENS // 2 // tokens, 1), examples)
-            evaluator, started = method.evaluator(task, examples=count), time.perf_counter()
+            evaluator = method.evaluator(task, examples=count)
+            started = time.perf_counter()
             evaluator.score(model, size)
-            known.append((tokens, (time.perf_counter() - started) / count))
-            total += known[-1][1] * examples
-        else:
-            base, seconds = max(known)
-            growth = 1.5 if any(pattern.full for pattern in model.decoder.patterns) else 1.0
-            total += seconds * (tokens / base) ** growth * examples
+            timed[tokens] = (time.perf_counter() - started) / count
+        base = tokens if tokens in timed else max(timed)
+        total += examples * timed[base] * (tokens / base) ** growth
     return total
 
 
 def _time(action: Callable[[int], object]) -> float:
-    """Time an action: the mean of a few calls after one to warm up, or that one alone if it is slow."""
+    """Time an action: the mean of a few calls after one to warm up, or that first call alone if it is slow."""
     started = time.perf_counter()
     action(0)
-    if (first := time.perf_counter() - started) > 10 * _SECONDS:
+    first = time.perf_counter() - started
+    if first > 10 * _SECONDS:
         return first
-    started, calls = time.perf_counter(), 0
+    started = time.perf_counter()
+    calls = 0
     while not calls or time.perf_counter() - started < _SECONDS:
-        action(calls := calls + 1)
+        calls += 1
+        action(calls)
     return (time.perf_counter() - started) / calls

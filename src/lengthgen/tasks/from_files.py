@@ -21,7 +21,6 @@ class FileSource(DataSource):
 
     _data_name: ClassVar[str]
     """What errors call the user's data."""
-    _find_damage = staticmethod(damaged_file)
 
     def prepare(self, origin: Path, cache: Path) -> Record:
         self.repairs = []
@@ -49,7 +48,7 @@ class FileSource(DataSource):
     def _intact_folder(self) -> Path:
         """The data's folder in the cache. A missing or damaged folder is made again, with the same contents."""
         folder = self._cache / self.record["digest"]
-        damaged = self._find_damage(self._cache, self.record)
+        damaged = damaged_file(self._cache, self.record)
         if damaged is None:
             return folder
         cause = f"{damaged} is damaged, and " if folder.exists() else ""

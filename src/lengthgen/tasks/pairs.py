@@ -131,10 +131,6 @@ class Pairs(CharacterTask):
         trained = range(config.min_length, config.train_length + 1)
         return self.table.split(trained, config.bin_width, config.held_out, config.validation)
 
-    @property
-    def trained_length(self) -> int:
-        return self.longest_trained()
-
     def longest_trained(self) -> int:
         """`train_length`, or the longest length below it if no pair comes that far."""
         asked = self.config.train_length

@@ -14,7 +14,7 @@ from lengthgen.data.cache import Record
 from lengthgen.data.corpus import Corpus
 from lengthgen.data.documents import file_notices
 from lengthgen.data.samples import SAMPLE
-from lengthgen.data.token_files import damaged_file, tokenize_corpus
+from lengthgen.data.token_files import tokenize_corpus
 from lengthgen.data.tokenizers import BYTES, ByteTokenizer, load_tokenizer
 from lengthgen.errors import InputError
 from lengthgen.ids import InputBounds
@@ -49,7 +49,6 @@ class Text(FileSource):
     presentation_keys = frozenset({"train_length", "validation"})
     reserves_validation = True
     _data_name = "corpus"
-    _find_damage = staticmethod(damaged_file)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -73,7 +72,7 @@ class Text(FileSource):
         return tokenize_corpus(self.config.path, self.config.field, tokenizer, origin, cache, repairs)
 
     def reading_notices(self) -> list[str]:
-        return file_notices(self.record.get("skipped", []), self.record.get("recoded", []))
+        return file_notices(self.record["skipped"], self.record["recoded"])
 
     def data_warnings(self, longest: int, coupled: bool) -> list[str]:
         length = self.config.train_length
@@ -94,11 +93,14 @@ class Text(FileSource):
 
     @classmethod
     def _changed_input(cls, before: Record, now: Record) -> str:
-        return changed_input(before, now)
+        versions = {record["version"] for record in (before, now) if "version" in record}
+        if len(versions) > 1:
+            return f"corpus ({' and '.join(sorted(versions))} differ)"
+        return "corpus" if before["tokenizer"] == now["tokenizer"] else "tokenizer"
 
     @classmethod
     def may_overlap(cls, source_options: dict[str, Any], options: dict[str, Any]) -> bool:
-        return any(source_options.get(key, False) != options.get(key, False) for key in ("held_out", "validation"))
+        return any(source_options[key] != options[key] for key in ("held_out", "validation"))
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -110,7 +112,7 @@ class Text(FileSource):
         name = self.config.tokenizer
         if name == BYTES or not (self._cache / self.record["digest"]).is_dir():
             original = load_tokenizer(name, self._origin)
-            if original.digest == self.record.get("tokenizer", original.digest):
+            if original.digest == self.record["tokenizer"]:
                 return original
         return load_tokenizer(name, self._origin, self._intact_folder())
 
@@ -181,16 +183,4 @@ class Text(FileSource):
 
 def _skipped_files(record: Record) -> set[str]:
     """The names of the files that a record lists as skipped, without the reasons."""
-    return {entry.rpartition(" (")[0] for entry in record.get("skipped", [])}
-
-
-def changed_input(before: Record, now: Record) -> str:
-    """Name what has made the tokens of two records of a corpus differ."""
-    if "pairs" in now or "rule" in now:
-        return "file of pairs" if "pairs" in now else "rule"
-    versions = {record["version"] for record in (before, now) if "version" in record}
-    if len(versions) > 1:
-        return f"corpus ({' and '.join(sorted(versions))} differ)"
-    if "tokenizer" not in before:
-        return "corpus" if now["tokenizer"] == BYTES else "corpus or tokenizer"
-    return "corpus" if before["tokenizer"] == now["tokenizer"] else "tokenizer"
+    return {entry.rpartition(" (")[0] for entry in record["skipped"]}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lengthgen.errors import DamagedError, InputError
 from lengthgen.store.files import write_bytes
-from lengthgen.store.records import dump_record, load_record, optional
+from lengthgen.store.records import dump_record, load_record
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_records import LogEntry
 from lengthgen.training.step import Trainer
@@ -28,8 +28,8 @@ class TrainingHistory:
     log: list[LogEntry] = field(default_factory=list)
     recent: list[float] = field(default_factory=list)
     """The losses since the last entry of the log."""
-    fingerprint: str = optional(str)
-    """That of the run's config."""
+    fingerprint: str = ""
+    """The fingerprint in the run's config, which shows whose checkpoint this is."""
 
 
 def _checksum(tensors: dict[str, Tensor], note: str) -> str:
@@ -78,8 +78,9 @@ def save_checkpoint(run: RunFolder, trainer: Trainer, history: TrainingHistory, 
     for number, state in trainer.optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{number}/{name}": value for name, value in state.items()}
     write_tensors(run.checkpoint(history.step), tensors, json.dumps(dump_record(history)))
-    for old in [file for file in run.checkpoints() if file < run.checkpoint(history.step)][1:]:
-        old.unlink()
+    earlier = [file for file in run.checkpoints() if file < run.checkpoint(history.step)]
+    for file in earlier[1:]:
+        file.unlink()
 
 
 def restore_checkpoint(
@@ -87,7 +88,7 @@ def restore_checkpoint(
 ) -> tuple[TrainingHistory, dict[str, Tensor]]:
     """Load the newest sound checkpoint, if there is one, and return its history and its best weights.
 
-    One that another run has saved is refused.
+    A checkpoint that another run has saved is refused.
     """
     for file in run.checkpoints():
         try:
@@ -98,19 +99,25 @@ def restore_checkpoint(
         except InputError as error:
             notice(f"{error}; going back to the state before it")
             continue
-        if fingerprint and history.fingerprint not in ("", fingerprint):
+        if fingerprint and history.fingerprint != fingerprint:
             raise InputError(f"{file} was saved by another run. Move it out of this run's folder.")
-        weights: dict[str, dict[str, Tensor]] = {"model": {}, "best": {}}
-        state: dict[int, dict[str, Tensor]] = {}
-        for key, value in tensors.items():
-            owner, _, name = key.partition("/")
-            if owner in weights:
-                weights[owner][name] = value
-            else:
-                number, _, name = name.partition("/")
-                state.setdefault(int(number), {})[name] = value
-        trainer.decoder.load_state_dict(weights["model"])
-        trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state})
+        best = _load_state(trainer, tensors)
         notice(f"resuming from step {history.step}")
-        return history, weights["best"]
+        return history, best
     return TrainingHistory(fingerprint=fingerprint), {}
+
+
+def _load_state(trainer: Trainer, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Give a trainer the weights and the optimizer's state in a checkpoint, and return the best weights in it."""
+    weights: dict[str, dict[str, Tensor]] = {"model": {}, "best": {}}
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, value in tensors.items():
+        owner, _, name = key.partition("/")
+        if owner in weights:
+            weights[owner][name] = value
+        else:
+            number, _, name = name.partition("/")
+            state.setdefault(int(number), {})[name] = value
+    trainer.decoder.load_state_dict(weights["model"])
+    trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state})
+    return weights["best"]

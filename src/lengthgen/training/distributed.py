@@ -1,5 +1,6 @@
 """The processes that train one model together, each on its share of every batch."""
 
+import gc
 import os
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -59,6 +60,8 @@ class DistributedGroup:
         return cls(dist.get_rank(), dist.get_world_size())
 
     def leave(self) -> None:
+        # A wrapped model that is only garbage would keep the group's threads alive, and they abort an exiting Python.
+        gc.collect()
         dist.destroy_process_group()
 
     def wrap(self, model: nn.Module) -> nn.Module:

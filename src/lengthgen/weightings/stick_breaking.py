@@ -7,7 +7,7 @@ from torch.nn.functional import softplus, threshold
 
 from lengthgen.attention import Tile, Weighting
 from lengthgen.attention.precision import NEGLIGIBLE
-from lengthgen.attention.rows import sums_to_the_query
+from lengthgen.attention.rows import sum_to_row_end
 
 
 class StickBreaking(Weighting):
@@ -21,7 +21,7 @@ class StickBreaking(Weighting):
             return softplus(scores[..., columns].masked_fill(own[..., columns], -math.inf), threshold=negligible)
 
         # ln sigmoid(z) = z - softplus(z), and ln(1 - sigmoid(z)) = -softplus(z).
-        spent = sums_to_the_query(spent_by, scores, negligible)
+        spent = sum_to_row_end(spent_by, scores, negligible)
         columns = slice(-spent.shape[3], None)
         logs = (-spent[..., :1]).where(own[..., columns], scores[..., columns] - spent)
         return threshold(logs, -negligible, -math.inf).exp()

@@ -11,7 +11,7 @@ from lengthgen.attention.backends.tiled.kernels import fused, has_fused_kernel
 from lengthgen.attention.compile.opaque import attend_opaquely
 from lengthgen.attention.encoding import parts_of
 from lengthgen.attention.hooks import repeat_heads
-from lengthgen.attention.layer import Call, Positions
+from lengthgen.attention.layer import Call, PlanArguments
 from lengthgen.attention.plan import AttentionPlan, check_per_token, with_levels
 from lengthgen.attention.tile import Tile, Tokens
 from lengthgen.config.registry import built_in_kind
@@ -29,14 +29,16 @@ def fits_in_graph(call: Call) -> bool:
     return built_in and not torch.compiler.is_exporting() and not torch._C._are_functorch_transforms_active()
 
 
-def attend_in_graph(q: Tensor, k: Tensor, v: Tensor, call: Call, positions: Positions) -> Tensor:
+def attend_in_graph(q: Tensor, k: Tensor, v: Tensor, call: Call, positions: PlanArguments) -> Tensor:
     """Compute one call of `attend`, whose plan is made when the graph runs."""
     size = k.shape[0], k.shape[2]
     ids = check_per_token("ids", positions.ids, size)
     padding = check_per_token("padding", positions.padding, size)
     documents = check_per_token("documents", positions.documents, size)
     if not (positions.pattern.full and padding is None and documents is None and _is_traced(q, k, v, call)):
-        return attend_opaquely(q, k, v, call, Positions(positions.pattern, positions.causal, ids, padding, documents))
+        return attend_opaquely(
+            q, k, v, call, PlanArguments(positions.pattern, positions.causal, ids, padding, documents)
+        )
     index = torch.arange(k.shape[2], device=k.device)[None]
     tokens = Tokens(index, with_levels(index if ids is None else ids.to(index)))
     return _attend_traced(q, k, v, call, Tile(tokens, tokens, length=index[:, -1] + 1), positions.causal)

@@ -15,7 +15,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from lengthgen.attention.backends import BackendName
 from lengthgen.attention.compile.handles import resolve
-from lengthgen.attention.layer import Call, Positions, attend_eagerly, plan_and_attend_eagerly
+from lengthgen.attention.layer import Call, PlanArguments, attend_eagerly, plan_and_attend_eagerly
 from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.precision import without_autocast
 
@@ -27,7 +27,7 @@ _LIBRARY.define(f"attend({_SCHEMA}) -> (Tensor, Tensor)", tags=_TAGS)
 _LIBRARY.define(f"attend_backward(Tensor gradient, Tensor token, bool[] wanted, {_SCHEMA}) -> Tensor[]", tags=_TAGS)
 
 
-def attend_opaquely(q: Tensor, k: Tensor, v: Tensor, call: Call, where: AttentionPlan | Positions) -> Tensor:
+def attend_opaquely(q: Tensor, k: Tensor, v: Tensor, call: Call, where: AttentionPlan | PlanArguments) -> Tensor:
     """Put the operator into the graph. `call.layer` is left behind, since no built-in hook reads it."""
     named: dict[str, Tensor | None] = {"q": q, "k": k, "v": v, "hidden": call.hidden}
     if isinstance(where, AttentionPlan):
@@ -66,7 +66,7 @@ def _attention(
             yield attend_eagerly(q, k, v, call._replace(zero_padding=False), resolve(given["plan"]))
         else:
             pattern = resolve(given["pattern"])
-            positions = Positions(pattern, causal, given.get("ids"), given.get("padding"), given.get("documents"))
+            positions = PlanArguments(pattern, causal, given.get("ids"), given.get("padding"), given.get("documents"))
             yield plan_and_attend_eagerly(q, k, v, call, positions)
 
 

@@ -45,7 +45,7 @@ class Measure:
     def cheapest_equivalent(self, name: str, length: int) -> tuple[ExtensionMethod, int]:
         """The method and length that give the same loss most cheaply. Truncation is the stock model on fewer tokens."""
         method = self.in_effect(name, length)
-        size, first = method.kept() or (length, None)
+        size, first = method.truncation() or (length, None)
         if first == len(self.plan.bos):
             return self.plan.methods["stock"], size
         return method, length
@@ -90,13 +90,13 @@ def attended_pairs(method: ExtensionMethod, length: int) -> float:
 
 
 def tokens_kept(method: ExtensionMethod, length: int) -> int:
-    kept = method.kept()
+    kept = method.truncation()
     return length if kept is None else min(length, kept[0])
 
 
 def truncated(method: ExtensionMethod, tokens: np.ndarray) -> np.ndarray:
     """The tokens that a method keeps of an input, and the last target after them."""
-    size, first = method.kept() or (len(tokens), 0)
+    size, first = method.truncation() or (len(tokens), 0)
     if len(tokens) <= size + 1:
         return tokens
     return np.concatenate([tokens[:first], tokens[first - size - 1 :]])

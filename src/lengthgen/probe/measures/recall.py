@@ -189,7 +189,7 @@ class RecallMeasure(Measure):
             return
         method = self.in_effect(name, length)
         room = tokens_kept(method, length) - overhead
-        if method.kept():
+        if method.truncation():
             method = self.plan.methods["stock"]  # truncation is applied to the text instead
 
         def write_context() -> list[int]:

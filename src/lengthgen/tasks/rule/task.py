@@ -74,7 +74,6 @@ class RuleTask(CharacterTask):
     def reopen(self, record: Record, origin: Path, cache: Path) -> None:
         super().reopen(record, origin, cache)
         self.rule = load_record(Rule, record["rule"], origin / self.config.path)
-        self.facts = record
 
     def _store(self, origin: Path, cache: Path, repairs: list[str]) -> Record:
         def write(folder: Path) -> Record:
@@ -84,8 +83,8 @@ class RuleTask(CharacterTask):
             for pairs in stored.tests.values():
                 symbols.update(*map("".join, pairs))
             return {
-                # The file's format is no part of the digest, so that a later format keeps the folder's name.
-                "digest": digest([dump_record(stored.rule), dump_record(stored.tests)]),
+                # Of the contents, so that a later format keeps the name. The keys of `tests` sort as numbers.
+                "digest": digest([dump_record(stored.rule), stored.tests]),
                 "symbols": "".join(sorted(symbols - {BLANK})),
                 "rule": dump_record(stored.rule),
                 "notes": stored.notes,

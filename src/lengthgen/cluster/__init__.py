@@ -1,1 +1,0 @@
-"""Keeps the module path that jobs in Slurm's queue may hold. The code itself is in `lengthgen.execution`."""

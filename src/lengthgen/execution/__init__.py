@@ -1,1 +1,0 @@
-"""Where runs run: in local worker processes, in Slurm jobs, or under torchrun."""

@@ -1,0 +1,170 @@
+"""Gives each key that a study file leaves open the value that its folder has, in place of today's default.
+
+So a stored study resumes with the same command after a default has changed, and what is added to it stays comparable.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from lengthgen.config.options import Key, has, merge, nest
+from lengthgen.config.registry import as_table
+from lengthgen.errors import InputError, shorten
+from lengthgen.methods.method import Method
+from lengthgen.store.run_spec import OPERATIONAL, TRAINING_KEYS, RunSpec, Table, differing_values, without
+from lengthgen.store.study_records import MethodRecord
+from lengthgen.study.file import MethodDraft, StudyFile
+from lengthgen.study.resolve import TRIAL_TESTS
+
+_NEVER_TAKEN = {
+    "train": OPERATIONAL,  # they suit the machine of one command
+    # Without the first two a method is tested as it was trained. The last is shared by all methods on a corpus.
+    "eval": {"encoding", "pattern", "context"},
+}
+_OF_TRIALS = {"task": {"validation"}, "eval": {"lengths", "examples", "targets", *TRIAL_TESTS}}
+"""The keys in which a trial differs from the method that it is a trial of."""
+_MAIN_KEYS = {"select": "length", "curriculum": "start"}
+"""The options that may be written as one number, each with the key of its table that the number stands for."""
+_SECTIONS = ("task", "model", "train", "eval")
+Changes = dict[Key, tuple[Any, Any]]
+"""For each open key whose value in the folder is not today's default, those two values."""
+
+
+def with_folder_values(
+    study: StudyFile,
+    begun: Mapping[str, MethodRecord],
+    waiting: Mapping[str, MethodRecord],
+    winners: Mapping[str, RunSpec],
+) -> StudyFile:
+    """Fill in each method's open keys, and add a notice for each that so differs from today's default.
+
+    Args:
+        begun: The stored methods that have something to lose.
+        waiting: The stored methods that have not started yet.
+        winners: For each tuned method that has no run yet, the spec of the trial that won.
+    """
+    drafts = dict(study.methods)
+    changes: dict[str, Changes] = {}
+    for name, draft in study.methods.items():
+        record = begun.get(name) or _still_wanted(waiting.get(name), draft, study)
+        if record is not None and not draft.awaits_trials:
+            keys = record.spec.study_keys()
+            if "seeds" not in draft.table:
+                drafts[name] = replace(draft, seeds=[entry.seeds for entry in record.runs])
+        elif name in winners:
+            trial = winners[name]
+            keys = trial.study_keys() | {key: without(getattr(trial, key), own) for key, own in _OF_TRIALS.items()}
+        else:
+            continue
+        # If the file contradicts the folder so far that the two cannot be read together, later steps say how.
+        with suppress(InputError):
+            drafts[name], changes[name] = _inherit(drafts[name], keys, study)
+        if name in changes and drafts[name].seeds != draft.seeds:
+            changes[name]["seeds",] = drafts[name].seeds, draft.seeds
+    for name in [name for name in study.methods if name not in changes and name not in begun]:
+        drafts[name] = _follow_others(study.methods[name], study, drafts, changes)
+    return replace(study, methods=drafts, notices=[*study.notices, *_notices(changes)])
+
+
+def _still_wanted(record: MethodRecord | None, draft: MethodDraft, study: StudyFile) -> MethodRecord | None:
+    """The record of a method that has not started, unless the file now says otherwise and so defines it afresh."""
+    if record is None or record.tuning is not None:
+        return None
+    with suppress(InputError):
+        stored = record.spec.study_keys()
+        asked = Method.read(_completed(draft.table, stored), study.origin).spec.study_keys()
+        differing = [key for key, _, _ in differing_values(stored, asked)]
+        if all(key[-1] in _NEVER_TAKEN.get(key[0], ()) for key in differing):
+            return record
+    return None
+
+
+def _inherit(draft: MethodDraft, stored: Table, study: StudyFile) -> tuple[MethodDraft, Changes]:
+    """Complete a draft from stored keys, and find where that makes it differ from what a new folder would get."""
+    table = _completed(draft.table, stored)
+    inherited = Method.read(table, study.origin).spec.study_keys()
+    changes: Changes = {}
+    with suppress(InputError):  # the file alone may be incomplete
+        fresh = Method.read(draft.table, study.origin).spec.study_keys()
+        changes = {key: (kept, default) for key, kept, default in differing_values(inherited, fresh)}
+    # A default that follows from other values has not changed just because it has been filled in.
+    derived = {key for key, (_, default) in changes.items() if default is None and key[0] != "train"}
+    derived.add(("task", "validation"))
+    if ("model", "width") in changes or ("model", "heads") in changes:
+        derived |= {("model", "head_dim"), ("model", "feed_forward")}
+    return replace(draft, table=table), {key: values for key, values in changes.items() if key not in derived}
+
+
+def _completed(written: Any, stored: Any, name: str = "") -> Any:
+    """Add to the written value of the key `name` all that the stored value has and it lacks."""
+    if isinstance(stored, list) and name in ("encoding", "per_layer"):
+        items = written if isinstance(written, list) else [written]
+        if len(items) != len(stored):
+            return written
+        return [_completed(item, counterpart, name) for item, counterpart in zip(items, stored, strict=True)]
+    if not isinstance(stored, dict):
+        return written
+    if isinstance(written, str) and "kind" in stored:
+        written = {"kind": written}
+    elif name in _MAIN_KEYS and written and not isinstance(written, dict):
+        written = {_MAIN_KEYS[name]: written}
+    if not isinstance(written, dict) or written.get("kind", stored.get("kind")) != stored.get("kind"):
+        return written
+    stored = without(stored, _NEVER_TAKEN.get(name, set()))
+    own = {key: _completed(value, stored.get(key), key) for key, value in written.items()}
+    if name in ("parts", "shifts"):  # their keys are names that the user chose, and not options
+        return own
+    return own | without(stored, set(own))
+
+
+def _follow_others(
+    draft: MethodDraft, study: StudyFile, drafts: Mapping[str, MethodDraft], changes: Mapping[str, Changes]
+) -> MethodDraft:
+    """Complete a method that is new to the folder from the stored methods on its entry of the suite."""
+    others = [name for name in changes if study.methods[name].entry == draft.entry and changes[name]]
+    if not others:
+        return draft
+    written = {name: study.methods[name].table for name in changes if study.methods[name].entry == draft.entry}
+    for name in others:
+        if _training(written[name]) == _training(draft.table) and not draft.awaits_trials:  # so they share their runs
+            draft = replace(draft, table=draft.table | _training(drafts[name].table))
+            break
+    for key in dict.fromkeys(key for name in others for key in changes[name]):
+        if has(draft.table, key) or key[0] not in (*_SECTIONS, "seeds"):
+            continue
+        # A value that one method set for itself is not the folder's, so all that leave the key open must agree.
+        alike = [name for name, table in written.items() if not has(table, key) and _is_alike(table, draft.table, key)]
+        values = [changes[name].get(key) for name in alike]
+        if not values or values[0] is None or values.count(values[0]) < len(values):
+            continue
+        if key == ("seeds",):
+            draft = replace(draft, seeds=values[0][0])
+        else:
+            draft = replace(draft, table=merge(draft.table, nest(key, values[0][0])))
+    return draft
+
+
+def _is_alike(table: Table, other: Table, key: Key) -> bool:
+    """Whether a key means the same in two methods. A task's and a model's options belong to their kind."""
+    if key[0] not in ("task", "model"):
+        return True
+    first = as_table(table.get(key[0], {}))
+    second = as_table(other.get(key[0], {}))
+    return all(first.get(option) == second.get(option) for option in ("kind", "path"))
+
+
+def _notices(changes: Mapping[str, Changes]) -> Iterator[str]:
+    for own in changes.values():
+        for key, (kept, default) in own.items():
+            if key == ("seeds",):
+                yield f"the study leaves seeds open, so it keeps this folder's {len(kept)}. Set seeds to add others"
+            else:
+                yield (
+                    f"the study leaves {'.'.join(key)} open, so it keeps this folder's {shorten(repr(kept))}. "
+                    f"A new folder would get {shorten(repr(default))}"
+                )
+
+
+def _training(table: Table) -> Table:
+    return {key: table[key] for key in TRAINING_KEYS if key in table}

@@ -1,0 +1,79 @@
+"""A study's results as Python values: what `run` and `read` return."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lengthgen.launch import status_of
+from lengthgen.report.kit.sheets import RESULT_COLUMNS
+from lengthgen.report.results import StudyResult, read_study_result
+from lengthgen.report.sheets import result_rows
+from lengthgen.store.folders import StudyFolder, trial_path
+
+
+@dataclass
+class Results:
+    """What `run` and `read` return."""
+
+    folder: Path
+    report: Path
+    rows: list[dict[str, Any]]
+    """The rows of results.csv, with numbers as numbers and None for an empty cell. Each swept key is a column,
+    and so is `suite`."""
+    generalizable_length: dict[str, int | None]
+    """Each method's generalizable length. It is None where the median run did not learn the training length."""
+    failures: dict[str, str]
+    """The cause for each run that failed or diverged."""
+    queued: list[str] = field(default_factory=list)
+    """The runs that were left in Slurm's queue. While there are any, the other fields cover finished runs alone."""
+    notices: list[str] = field(default_factory=list)
+    """What the command line would have told: warnings, how files were read, and repairs."""
+    tuned: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each tuned method, the value that was chosen for each key."""
+
+
+def read(folder: str | Path) -> Results:
+    """Read a study's results as `run` returns them, without training or writing anything.
+
+    Args:
+        folder: The study's folder.
+    """
+    study = StudyFolder.open(folder)
+    result = read_study_result(study)
+    statuses = {name: status_of(run) for name, run in study.runs().items()}
+    if result.awaited:
+        trials = {trial_path(name): status_of(run) for name, run in study.trials().stored_runs().items()}
+        statuses |= {name: status for name, status in trials.items() if status.state != "diverged"}  # those only lose
+    unfinished = ("failed", "diverged", "stopped")
+    failures = {name: status.detail or status.state for name, status in statuses.items() if status.state in unfinished}
+    queued = [name for name, status in statuses.items() if status.state == "queued"]
+    warnings = [f"{method.name}: {warning}" for method in result.methods for warning in method.record.warnings]
+    return summarize(study, result, failures, queued, warnings)
+
+
+def summarize(
+    folder: StudyFolder, result: StudyResult, failures: dict[str, str], queued: list[str], notices: list[str]
+) -> Results:
+    return Results(
+        folder=folder.path,
+        report=folder.report,
+        rows=list(_rows(result)),
+        generalizable_length={method.name: method.generalizable_length for method in result.methods},
+        failures=failures,
+        queued=queued,
+        notices=notices + result.notes(),
+        tuned={method.name: method.record.tuning.values for method in result.methods if method.record.tuning},
+    )
+
+
+def _rows(result: StudyResult) -> Iterator[dict[str, Any]]:
+    records = {method.name: method.record for method in result.methods}
+    swept = dict.fromkeys(key for record in records.values() for key in record.swept)
+    columns = {name: {key: record.value_of(key) for key in swept} for name, record in records.items()}
+    if any(record.suite for record in records.values()):
+        for name, record in records.items():
+            columns[name]["suite"] = record.suite or None
+    for values in result_rows(result):
+        row: dict[str, Any] = dict(zip(RESULT_COLUMNS, values, strict=True))
+        yield row | columns[row["method"]]

@@ -143,9 +143,9 @@ def test_a_file_of_longer_tests_and_one_method_that_chooses(tmp_path):
     write_pairs(tmp_path / "tests.jsonl", [*WORDS[-50:], *(word + "0" for word in WORDS[-12:])])
     plan = plan_for(tmp_path, "task.test_path=tests.jsonl", "methods.b={encoding = 'none', train.select = 5}")
     assert [record.spec.eval["lengths"] for record in plan.records().values()] == [[5, 8, 9]] * 2
-    train, validation, test = (set(rows["prompt"]) for rows in plan.tasks["a"].split)
-    assert plan.tasks["a"] is plan.tasks["b"] and validation and not (train | validation) & test
-    assert len(evaluator_for(plan.tasks["a"])(plan.tasks["a"], EvalConfig()).diagnosis_inputs(9, 64)) == 12
+    train, validation, test = (set(rows["prompt"]) for rows in plan.methods["a"].task.split)
+    assert plan.methods["a"].task is plan.tasks["b"] and validation and not (train | validation) & test
+    assert len(evaluator_for(plan.methods["a"].task)(plan.tasks["a"], EvalConfig()).diagnosis_inputs(9, 64)) == 12
 
 
 def test_what_an_earlier_run_has_seen_or_was_chosen_on_is_carried_on(tmp_path, blank_figures):

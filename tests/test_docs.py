@@ -64,3 +64,10 @@ def test_the_reference_is_current():
         [sys.executable, "-X", "utf8", ROOT / "scripts/reference.py"], capture_output=True, check=True
     )
     assert made.stdout.decode() == (ROOT / "docs/reference.md").read_text("utf-8"), "run `make docs`"
+
+
+def test_the_paths_in_the_architecture_exist():
+    paths = re.findall(r"`([\w./]+(?:/|\.pyi?|\.json))`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    in_package = [path.as_posix() + "/" * path.is_dir() for path in (ROOT / "src/lengthgen").rglob("*")]
+    known = [path for path in paths if (ROOT / path).exists() or any(own.endswith(f"/{path}") for own in in_package)]
+    assert len(paths) > 50 and set(paths) - set(known) <= {"tuning/"}  # that is in a study's folder

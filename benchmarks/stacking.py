@@ -5,7 +5,7 @@ Usage: python benchmarks/stacking.py [RECIPE:METHOD ...] [--device cuda] [--step
 
 import argparse
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -16,7 +16,7 @@ from lengthgen.devices import Hardware, without_denormals
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
 from lengthgen.study.reconcile import reconcile
-from lengthgen.training.stack import step_for
+from lengthgen.training.loop import step_for
 
 SEEDS = 8
 WAYS = {
@@ -37,7 +37,7 @@ def seconds_a_step(case, device, steps):
         def contender(stack, compiled):
             spec = replace(training, train=training.train.model_copy(update={"compile": compiled}))
             trainers = [spec.trainer(task, seed, seed, device) for seed in range(stack)]
-            step, numbers = cleanup.enter_context(closing(step_for(trainers))), count()
+            step, numbers = cleanup.enter_context(step_for(trainers)), count()
             return lambda: [step([next(numbers)] * stack) for _ in range(steps * SEEDS // stack)]
 
         seconds = race({way: contender(*options) for way, options in WAYS.items()}, 5)

@@ -5,8 +5,7 @@ import torch
 
 import lengthgen as lg
 from lengthgen.certify.conditions import check_conditions
-from lengthgen.model.block import CausalConvolution
-from lengthgen.model.packing import Packing
+from lengthgen.model.block import CausalConvolution, Packing
 from tests.support.trainers import trainer_for
 
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.model.block import Noise
-from lengthgen.model.packing import Packing
+from lengthgen.model.block import Noise, Packing
 from tests.support.commands import command, write_study
 from tests.support.trainers import trainer_for
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.pretrained.answering import ContextReader, Request
 from lengthgen.pretrained.methods import EXTENSIONS
+from lengthgen.pretrained.predictor import ContextReader, Request
 from lengthgen.pretrained.self_check import SelfCheck
 from tests.support.families import LENGTH
 from tests.support.tiny_models import TRAINED, tiny, tokens

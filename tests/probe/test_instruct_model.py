@@ -4,9 +4,9 @@ import pytest
 
 from lengthgen.data.tokenizers import HFTokenizer
 from lengthgen.errors import InputError
-from lengthgen.pretrained.answering import ContextReader, Request
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.methods import EXTENSIONS
+from lengthgen.pretrained.predictor import ContextReader, Request
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe.passages import select
 from lengthgen.probe.quizzes.frame import frame_of

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from lengthgen.pretrained.answering import ContextReader, Replies
+from lengthgen.pretrained.predictor import ContextReader, Replies
 from tests.support.tiny_models import CHAT, byte_tokenizer
 
 TOKENIZER = byte_tokenizer(template=CHAT)

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.cli.progress import StudyProgress
+from lengthgen.cli.terminal import StudyProgress
 from lengthgen.launch.launcher import RunRequest
 from lengthgen.store.run_records import RunStatus
-from lengthgen.training import stack
+from lengthgen.training import loop as training_loop
 from lengthgen.training.checkpoints import read_tensors
 from lengthgen.training.loop import TrainingLoop
 from lengthgen.training.step import Trainer
@@ -52,8 +52,8 @@ def alone(tmp_path_factory):
 
 @pytest.fixture
 def stack_sizes(monkeypatch):
-    sizes, choose = [], stack.step_for
-    monkeypatch.setattr(stack, "step_for", lambda trainers: sizes.append(len(trainers)) or choose(trainers))
+    sizes, choose = [], training_loop.step_for
+    monkeypatch.setattr(training_loop, "step_for", lambda trainers: sizes.append(len(trainers)) or choose(trainers))
     return sizes
 
 

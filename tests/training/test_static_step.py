@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from lengthgen.attention import backends
 from lengthgen.attention.backends.flex import backend as flex
-from lengthgen.training.stack import step_for
+from lengthgen.training.loop import step_for
 from lengthgen.training.static_step import StaticStep
 from tests.support.trainers import VARIED_METHODS, short_documents, trainer_for
 
@@ -156,7 +156,7 @@ def as_on_cuda(monkeypatch):
 @pytest.mark.filterwarnings("error:FlexAttention is not used")
 @pytest.mark.parametrize("table", METHODS, ids=name)
 def test_on_a_device_every_step_does_the_same_work_and_never_waits(table, tmp_path, as_on_cuda):
-    with closing(step_for(on_a_device(table, [0, 1][: 1 + METHODS.index(table) % 2], tmp_path))) as step:
+    with step_for(on_a_device(table, [0, 1][: 1 + METHODS.index(table) % 2], tmp_path)) as step:
         steps = [work_of(lambda count=count: step([count] * len(step.trainers))) for count in range(3)]
     assert [each.waits for each in steps] == [[]] * 3
     assert len(steps[0].work) > 100

@@ -21,7 +21,7 @@ from lengthgen.ids import IdScheme
 from lengthgen.ids.coupled import CoupledIds
 from lengthgen.model import Decoder
 from lengthgen.model.block import TransformerBlock
-from lengthgen.model.head import TiedHead
+from lengthgen.model.decoder import TiedHead
 from lengthgen.patterns import IdWindowPattern, StencilPattern
 from lengthgen.tasks import DataSource, RuleTask, Task
 

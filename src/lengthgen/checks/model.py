@@ -19,8 +19,8 @@ from lengthgen.checks.results import Fault, Violation
 from lengthgen.devices import rewinding
 from lengthgen.errors import HiddenKeyError, OutOfRangeError, describe, shorten
 from lengthgen.model import Decoder
+from lengthgen.model.block import Packing
 from lengthgen.model.custom import CustomDecoder
-from lengthgen.model.packing import Packing
 from lengthgen.tasks import Batch, DataSource, join_tokens
 
 NOT_FINITE = Fault("finite outputs", "its outputs are not finite")

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from lengthgen.cli import catalogue, discovery, export, probes, runs, studies
+from lengthgen.cli import catalogue, discovery, probes, runs, studies
 from lengthgen.errors import InputError
 from lengthgen.version import __version__
 
@@ -33,7 +33,7 @@ _COMMANDS = {
     "diagnose": runs.diagnose,
     "construct": runs.construct,
     "probe": probes.probe,
-    "export": export.export,
+    "export": runs.export,
     "check": catalogue.check,
     "curves": catalogue.curves,
     "nope-bound": catalogue.nope_bound,

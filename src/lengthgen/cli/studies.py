@@ -60,7 +60,7 @@ def run(
     folder = StudyFolder((out or Path("out") / slug(file.name)).expanduser())
     chosen = file.select(_split_names(methods, file.methods))
 
-    from lengthgen.cli.progress import StudyProgress
+    from lengthgen.cli.terminal import StudyProgress
     from lengthgen.launch import choose_launcher
     from lengthgen.launch.local import LocalLauncher
     from lengthgen.launch.torchrun import TorchrunLauncher

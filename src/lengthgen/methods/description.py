@@ -12,7 +12,7 @@ from lengthgen.certify.conditions import check_conditions
 from lengthgen.config.options import leaves
 from lengthgen.config.registry import Choice
 from lengthgen.devices import seeded
-from lengthgen.diagnostics.receptive_field import theoretical_field
+from lengthgen.diagnostics.diagnosis import theoretical_field
 from lengthgen.errors import InputError, under
 from lengthgen.methods.choices import check_attention
 from lengthgen.methods.method import Method

@@ -13,10 +13,10 @@ from lengthgen.attention.arguments import check_tensors
 from lengthgen.config.registry import Choice, Registry
 from lengthgen.config.spec import Spec
 from lengthgen.errors import InputError
+from lengthgen.model.block import Packing
 from lengthgen.model.config import ModelConfig
 from lengthgen.model.decoder import Decoder, run_layers
 from lengthgen.model.layers import AttentionChoices
-from lengthgen.model.packing import Packing
 
 
 class _UsersModule(nn.Module):

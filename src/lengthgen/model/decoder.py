@@ -6,15 +6,31 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from lengthgen.attention import AttentionPlan, Cache, Observer, Pattern, Shape, attend_layer, plan_attention
 from lengthgen.config.registry import built_in_kind
 from lengthgen.encodings.learned import Learned
-from lengthgen.model.block import Noise, TransformerBlock, draw_noise, make_linear, make_norm
+from lengthgen.model.block import Noise, Packing, Share, TransformerBlock, draw_noise, make_linear, make_norm
 from lengthgen.model.config import ModelConfig
-from lengthgen.model.head import TiedHead
 from lengthgen.model.layers import AttentionChoices, Positions
-from lengthgen.model.packing import Packing, Share
+
+
+class TiedHead(nn.Module):
+    """Computes the logits h Eᵀ from the token table E, over sqrt(width) if `scaled`. It has no weights of its own."""
+
+    def __init__(self, tokens: nn.Embedding, scaled: bool) -> None:
+        super().__init__()
+        self._tokens = (tokens,)  # in a tuple, so that the table is not stored a second time
+        self.out_features = tokens.num_embeddings
+        self.scale = tokens.embedding_dim**-0.5 if scaled else 1.0
+
+    @property
+    def weight(self) -> Tensor:
+        return self._tokens[0].weight
+
+    def forward(self, features: Tensor) -> Tensor:
+        return linear(features * self.scale, self.weight)
 
 
 def run_layers(x: Tensor, layers: int, loops: int, apply_layer: Callable[[Tensor, int, int], Tensor]) -> Tensor:

@@ -15,9 +15,8 @@ from torch.nn import functional
 
 from lengthgen.attention import AttentionPlan
 from lengthgen.config.registry import built_in_kind
-from lengthgen.model.block import CausalConvolution, Noise, TransformerBlock
+from lengthgen.model.block import CausalConvolution, Noise, Packing, TransformerBlock
 from lengthgen.model.decoder import Decoder, run_layers
-from lengthgen.model.packing import Packing
 
 IGNORED = -100
 """The target of a token whose loss does not count."""

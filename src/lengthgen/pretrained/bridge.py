@@ -1,4 +1,4 @@
-"""Routes a model's attention through ours, by transformers' attention and mask interfaces."""
+"""Routes a model's attention through ours, by transformers' attention and mask interfaces, and bounds its cache."""
 
 import copy
 from collections.abc import Callable
@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from lengthgen.pretrained.model_info import UnsupportedError, text_decoder
-from lengthgen.pretrained.override import AttentionOverride, LayerMask, positions_of
+from lengthgen.pretrained.model_info import GLOBAL, UnsupportedError, cache_among, text_decoder
+from lengthgen.pretrained.override import AttentionOverride, LayerMask, needed_slots, positions_of
 
 _NAME = "lengthgen"
 _ATTRIBUTE = "_lengthgen_override"
@@ -22,8 +24,6 @@ def connect(model: Any, body: Any, override: AttentionOverride, undo: ExitStack)
     The model gets a config of its own meanwhile, since another model may share the original.
     `body` is the part of the model that is given the inputs, as `SelfCheck` finds it.
     """
-    from transformers import AttentionInterface, AttentionMaskInterface
-
     AttentionInterface.register(_NAME, torch.compiler.disable(_attention))
     AttentionMaskInterface.register(_NAME, torch.compiler.disable(_mask))
     decoder = text_decoder(model)
@@ -42,8 +42,6 @@ def connect(model: Any, body: Any, override: AttentionOverride, undo: ExitStack)
 
 def _before_pass(decoder: Any, body: Any, arguments: Any, given: dict[str, Any]) -> None:
     """Refuse a pass that would get round our attention, and drop from its cache the keys that are no longer needed."""
-    from lengthgen.pretrained.bounded_cache import bound_cache  # it imports transformers
-
     found = decoder.config._attn_implementation
     if found != _NAME:
         raise UnsupportedError(
@@ -102,3 +100,79 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any
         raise UnsupportedError("attention got a custom mask; only a (batch, tokens) attention_mask is supported")
     override: AttentionOverride = getattr(module, _ATTRIBUTE)
     return override.attend(module, q, k, v, attention_mask, others).transpose(1, 2).contiguous(), None
+
+
+def bound_cache(given: dict[str, Any], override: AttentionOverride, config: Any) -> None:
+    """Shrink the cache among the arguments of a pass.
+
+    This runs before a pass and not after it, so that assisted decoding can take back the tokens of the last pass.
+    """
+    cache = cache_among(given.values())
+    if not isinstance(cache, DynamicCache) or not override.pattern.uses("earliest"):
+        return
+    mask = given.get("attention_mask")
+    if mask is not None and getattr(mask, "ndim", 0) != 2:
+        return
+    places = [place for place, layer in enumerate(cache.layers) if _can_bound(layer)]
+    if override.spares_local_layers:
+        places = [place for place in places if config.layer_types[place] == GLOBAL]
+    if not places:
+        return
+    past = cache.layers[places[0]].get_seq_length()
+    real = torch.ones(1, past, dtype=torch.bool) if mask is None else mask[:, :past].bool().cpu()
+    needed = needed_slots(override.pattern, positions_of(real))
+    for place in places:
+        # A layer with a window of its own stays as it is until ours proves to be the smaller.
+        if not isinstance(cache.layers[place], _BoundedLayer) and len(needed) < past:
+            cache.layers[place] = _BoundedLayer(cache.layers[place])
+        if isinstance(cache.layers[place], _BoundedLayer):
+            cache.layers[place].keep(needed)
+
+
+def _can_bound(layer: Any) -> bool:
+    """Whether a layer has keys, and no window of its own has dropped any."""
+    if type(layer) is DynamicSlidingWindowLayer:
+        return 0 < layer.get_seq_length() < layer.sliding_window
+    return type(layer) in (DynamicLayer, _BoundedLayer) and layer.get_seq_length() > 0
+
+
+class _BoundedLayer(DynamicLayer):
+    """Holds some of a layer's keys, and counts them all."""
+
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, layer: DynamicLayer) -> None:
+        self.__dict__.update(vars(layer))
+        self.seen = layer.get_seq_length()
+        self.slots = torch.arange(self.seen)
+        """The place of each key that is held, among all the keys seen."""
+
+    def get_seq_length(self) -> int:
+        return self.seen
+
+    def update(self, key_states: Tensor, *others: Any, **options: Any) -> Any:
+        count = key_states.shape[-2]
+        self.slots = torch.cat([self.slots, torch.arange(self.seen, self.seen + count)])
+        self.seen += count
+        return super().update(key_states, *others, **options)
+
+    def keep(self, slots: Tensor) -> None:
+        places = torch.isin(self.slots, slots).nonzero()[:, 0]
+        if len(places) < len(slots):
+            raise UnsupportedError("this cache has dropped tokens that are needed again. Start a new one.")
+        if len(places) < len(self.slots):
+            self.slots = slots
+            places = places.to(self.keys.device)
+            self.keys = self.keys.index_select(-2, places)
+            self.values = self.values.index_select(-2, places)
+
+    def crop(self, tokens: int) -> None:
+        """Keep the first `tokens` tokens if that is positive, or else drop the last `-tokens`."""
+        self.seen = min(self.seen, tokens) if tokens > 0 else max(self.seen + tokens, 0)
+        self.keep(self.slots[self.slots < self.seen])
+
+    def reset(self) -> None:
+        self.seen = 0
+        self.slots = self.slots[:0]
+        self.is_initialized = False

@@ -10,8 +10,14 @@ import torch
 from torch import Tensor
 
 from lengthgen.errors import InputError, require_extra
-from lengthgen.pretrained.configs import changed_config, config_changes, require_config_form
-from lengthgen.pretrained.extension import apply, call_options, choose_method
+from lengthgen.pretrained.extension import (
+    apply,
+    call_options,
+    changed_config,
+    choose_method,
+    config_changes,
+    require_config_form,
+)
 from lengthgen.pretrained.loading import load_config, load_pretrained, processor_files
 from lengthgen.pretrained.methods import ExtensionMethod, WindowExtension
 from lengthgen.pretrained.model_info import UnsupportedError, causal_model

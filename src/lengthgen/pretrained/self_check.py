@@ -16,7 +16,6 @@ from torch import Tensor
 
 from lengthgen.attention import Tile
 from lengthgen.errors import describe
-from lengthgen.pretrained.bridge import connect
 from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.pretrained.model_info import (
     CACHE_KEYS,
@@ -124,6 +123,8 @@ class SelfCheck:
 
     def connect(self, override: AttentionOverride, undo: ExitStack) -> None:
         """Route the model's attention through `override` until `undo` closes."""
+        from lengthgen.pretrained.bridge import connect  # it imports transformers
+
         connect(self.model, self.body, override, undo)
         if override.rotation is not None:
             override.rotation.rotary.fill(1, undo)

@@ -18,8 +18,7 @@ from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_records import RunState, RunStatus
 from lengthgen.training.checkpoints import TrainingHistory
 from lengthgen.training.distributed import DistributedGroup
-from lengthgen.training.loop import RunDiverged, RunStopped, TrainingLoop
-from lengthgen.training.stack import train_together
+from lengthgen.training.loop import RunDiverged, RunStopped, TrainingLoop, train_together
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

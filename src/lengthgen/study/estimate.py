@@ -19,7 +19,7 @@ from lengthgen.study.file import StudyFile
 from lengthgen.study.plan import Plan
 from lengthgen.study.tuning import Tuner
 from lengthgen.tasks import DataSource
-from lengthgen.training.stack import step_for
+from lengthgen.training.loop import step_for
 from lengthgen.training.static_step import StaticStep
 
 _TIMED_TOKENS = 4096
@@ -117,7 +117,7 @@ def time_step(method: Method, task: DataSource, device: str, stack: int = 1) -> 
     changes = {"batch_size": rows, "accumulate": parts, "compile": False, "curriculum": None}
     smaller = replace(method, train=config.model_copy(update=changes))
     trainers = [smaller.trainer(task, seed, seed, device) for seed in range(stack)]
-    with closing(StaticStep(trainers) if config.compile else step_for(trainers)) as take:
+    with closing(StaticStep(trainers)) if config.compile else step_for(trainers) as take:
         whole = _time(lambda step: float(take([step] * stack)[0]))
     if rows == config.batch_size:
         return whole

@@ -23,7 +23,7 @@ from lengthgen.store.run_spec import RunSpec, Table
 from lengthgen.store.study_records import MethodRecord
 from lengthgen.study.file import MethodDraft, StudyFile
 from lengthgen.tasks import DataSource, Size
-from lengthgen.training.selection import selection_evaluator, tracking_evaluator
+from lengthgen.training.scoring import selection_evaluator, tracking_evaluator
 
 TRIAL_TESTS = {"split": "validation", "second_lengths": None, "certify": False, "diagnostics": False}
 

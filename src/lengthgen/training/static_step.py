@@ -18,8 +18,7 @@ from lengthgen.attention import AttentionPlan
 from lengthgen.attention.reading import without_waiting
 from lengthgen.devices import seeded, send
 from lengthgen.errors import InputError, describe, shorten
-from lengthgen.model.block import Noise, draw_noise
-from lengthgen.model.packing import share_of_rows
+from lengthgen.model.block import Noise, draw_noise, share_of_rows
 from lengthgen.model.stack import IGNORED, DecoderStack
 from lengthgen.tasks import Batch
 from lengthgen.training.step import Trainer, count_targets, real_tokens

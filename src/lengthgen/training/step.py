@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from lengthgen.devices import rewinding, seeded
 from lengthgen.ids import IdScheme
 from lengthgen.model import Decoder
-from lengthgen.model.packing import Share, share_of_rows
+from lengthgen.model.block import Share, share_of_rows
 from lengthgen.streams import Stream
 from lengthgen.tasks import Batch, DataSource
 from lengthgen.training.config import TrainConfig

@@ -9,8 +9,8 @@ from statistics import median
 import numpy as np
 
 from lengthgen.errors import InputError
-from lengthgen.pretrained.answering import ContextReader, Request
 from lengthgen.pretrained.methods import ExtensionMethod
+from lengthgen.pretrained.predictor import ContextReader, Request
 from lengthgen.probe.measures.base import Measure, PlannedMeasurement, predict, settings_of, tokens_kept, truncated
 from lengthgen.probe.passages import Passage
 from lengthgen.probe.plan import ProbePlan

@@ -22,7 +22,7 @@ from common import print_machine, print_table
 from invented_tasks import INVENTED
 from rule_tasks import TARGETS
 
-from lengthgen.evaluation.decoding import read_answer
+from lengthgen.evaluation.predictor import read_answer
 from lengthgen.runs.loading import attempt
 from lengthgen.runs.stored import StoredRun
 from lengthgen.store.run_folder import RunFolder

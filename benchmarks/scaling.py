@@ -14,8 +14,7 @@ from pathlib import Path
 
 from common import print_machine, print_table
 
-from lengthgen.data.documents import locate
-from lengthgen.data.samples import SAMPLE
+from lengthgen.data.documents import SAMPLE, locate
 
 TINY = ["model={layers=1,heads=2,width=16,feed_forward=16}", "train={steps=20,batch_size=8}", "eval.examples=8"]
 

@@ -9,7 +9,7 @@ import sys
 
 from tokenizers import ByteLevelBPETokenizer
 
-from lengthgen.data.samples import python_modules
+from lengthgen.data.documents import python_modules
 
 tokenizer = ByteLevelBPETokenizer()
 texts = [file.read_text("utf-8") for file in python_modules(long=False)]

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import lengthgen as lg
-from lengthgen.tasks.rule.rule import RuleFile
+from lengthgen.tasks.rule import RuleFile
 from tests.support import rules
 from tests.support.commands import command, snapshot
 from tests.support.rules import draw, write_pairs

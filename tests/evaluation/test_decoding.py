@@ -6,7 +6,7 @@ import torch
 
 import lengthgen as lg
 from lengthgen.evaluation import DecoderPredictor, predictor
-from lengthgen.evaluation.decoding import decode, decode_each, read_answer
+from lengthgen.evaluation.predictor import decode, decode_each, read_answer
 from lengthgen.tasks import Size
 from tests.support.tasks import make_task
 from tests.support.trainers import VARIED_METHODS, trainer_for

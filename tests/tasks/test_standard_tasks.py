@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lengthgen as lg
-from lengthgen.evaluation.decoding import read_answer
+from lengthgen.evaluation.predictor import read_answer
 from lengthgen.tasks import Size
 from tests.support.tasks import make_task
 

@@ -13,8 +13,7 @@ from lengthgen.certify.conditions import check_conditions
 from lengthgen.certify.contexts import ContextSpace
 from lengthgen.certify.rule_contexts import RuleContexts
 from lengthgen.errors import InputError, shorten
-from lengthgen.evaluation.decoding import decode
-from lengthgen.evaluation.predictor import DecoderPredictor
+from lengthgen.evaluation.predictor import DecoderPredictor, decode
 from lengthgen.ids import IdScheme
 from lengthgen.model import Decoder
 from lengthgen.store.run_records import Certificate, Counterexample

@@ -7,7 +7,7 @@ import numpy as np
 
 from lengthgen.certify.stencil_contexts import StencilReader
 from lengthgen.tasks import RuleTask, Sequences
-from lengthgen.tasks.stencil_rule import StencilContext
+from lengthgen.tasks.structure import StencilContext
 
 
 class RuleContexts(StencilReader):

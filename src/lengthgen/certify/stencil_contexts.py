@@ -10,7 +10,7 @@ from lengthgen.attention.stencil import ANY, Offset
 from lengthgen.certify.contexts import EVERY_LENGTH, ContextSpace
 from lengthgen.errors import InputError
 from lengthgen.tasks import Sequences, Size, Task
-from lengthgen.tasks.stencil_rule import StencilContext, StencilRule
+from lengthgen.tasks.structure import StencilContext, StencilRule
 
 _Ids = tuple[tuple[int, ...], ...]
 _EXAMPLES = 4000

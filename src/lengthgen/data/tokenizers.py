@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lengthgen.data.samples import PYTHON_SAMPLE, PYTHON_TOKENIZER
+from lengthgen.data.documents import PYTHON_SAMPLE, PYTHON_TOKENIZER
 from lengthgen.errors import InputError, describe, require_extra
 from lengthgen.store.files import digest
 

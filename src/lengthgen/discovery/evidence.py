@@ -12,8 +12,7 @@ import numpy as np
 
 from lengthgen.data.pair_files import Pair
 from lengthgen.errors import InputError
-from lengthgen.tasks.rule.alignment import BLANK
-from lengthgen.tasks.rule.spelling import AnswerForm, Fields, Template
+from lengthgen.tasks.rule import BLANK, AnswerForm, Fields, Template
 
 MOST_CHARACTERS = 10_000_000
 NOISE = 0.02

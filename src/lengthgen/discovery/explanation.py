@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from lengthgen.discovery.evidence import Case, Evidence, Known, count_lines
 from lengthgen.discovery.fitting import Conflict, Fit, Reading
 from lengthgen.errors import shorten
-from lengthgen.tasks.rule.alignment import ANSWER, BLANK, Alignment, Tap
-from lengthgen.tasks.rule.spelling import AnswerForm, Template
+from lengthgen.tasks.rule import ANSWER, BLANK, Alignment, AnswerForm, Tap, Template
 
 LONG = 1000
 """The length for which the chance of a new context is given, and at which an oracle tests."""

@@ -12,9 +12,7 @@ from lengthgen.discovery.forms import templates
 from lengthgen.discovery.oracle import Function, Oracle
 from lengthgen.discovery.search import MOST_TAPS, REACH, search, share_that_fits
 from lengthgen.errors import InputError, NoRuleError
-from lengthgen.tasks.rule.alignment import Alignment
-from lengthgen.tasks.rule.rule import Rule
-from lengthgen.tasks.rule.spelling import Fields
+from lengthgen.tasks.rule import Alignment, Fields, Rule
 
 FEWEST_PAIRS = 20
 _MOST_OPEN = 0.1

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from lengthgen.discovery.completion import Completion, complete
 from lengthgen.discovery.evidence import Case, Evidence, Known
-from lengthgen.tasks.rule.alignment import BLANK, Alignment
-from lengthgen.tasks.rule.rule import Rule
+from lengthgen.tasks.rule import BLANK, Alignment, Rule
 
 _MOST_VOTES = 3
 """A pair counts at most this often, however many copies the file has."""

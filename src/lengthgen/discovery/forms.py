@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from lengthgen.discovery.evidence import NOISE, SHORT, Case, Known
-from lengthgen.tasks.rule.spelling import AnswerForm, Cutter, Template
+from lengthgen.tasks.rule import AnswerForm, Cutter, Template
 
 MOST_FIELDS = 6
 _SAMPLE = 3000

@@ -10,7 +10,7 @@ from lengthgen.config.registry import import_named, user_file
 from lengthgen.data.documents import clean_text
 from lengthgen.discovery.evidence import Case, Evidence, Known
 from lengthgen.errors import InputError, describe, shorten, suggest
-from lengthgen.tasks.rule.spelling import Fields
+from lengthgen.tasks.rule import Fields
 
 Function = Callable[[str], object]
 _CHECKED_PAIRS = 50

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lengthgen.discovery.evidence import Case
-from lengthgen.tasks.rule.alignment import ANSWER, BLANK, Tap
-from lengthgen.tasks.rule.spelling import AnswerForm
+from lengthgen.tasks.rule import ANSWER, BLANK, AnswerForm, Tap
 
 _CHARACTER_BITS = np.uint64(21)
 """Enough for any code point."""

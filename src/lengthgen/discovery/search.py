@@ -14,8 +14,7 @@ import numpy as np
 from lengthgen.discovery.evidence import SHORT, Case, tolerated
 from lengthgen.discovery.forms import answer_forms
 from lengthgen.discovery.scoring import Answers, Score, Verdicts
-from lengthgen.tasks.rule.alignment import ANSWER, Alignment, Tap
-from lengthgen.tasks.rule.spelling import AnswerForm
+from lengthgen.tasks.rule import ANSWER, Alignment, AnswerForm, Tap
 
 REACH = 4
 """The farthest that a tap lies from the place that is being written."""

@@ -17,8 +17,8 @@ from lengthgen.store.folders import StudyFolder
 from lengthgen.study import stages
 from lengthgen.study.file import Overrides, read_study
 from lengthgen.study.summary import Results
-from lengthgen.tasks.rule.rule import Rule, RuleFile
-from lengthgen.tasks.rule.task import stencil_of
+from lengthgen.tasks.rule import Rule, RuleFile
+from lengthgen.tasks.rule_task import stencil_of
 
 RULE = "rule.json"
 TEXT = "rule.txt"

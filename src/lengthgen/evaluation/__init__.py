@@ -4,11 +4,9 @@ from functools import singledispatch
 
 from lengthgen.evaluation.evaluator import EvalConfig, Evaluator
 from lengthgen.evaluation.exact_match import ExactMatchEvaluator
-from lengthgen.evaluation.mixture import MixtureEvaluator
-from lengthgen.evaluation.pairs import PairsEvaluator
 from lengthgen.evaluation.perplexity import PerplexityEvaluator
 from lengthgen.evaluation.predictor import DecoderPredictor
-from lengthgen.evaluation.rule import RuleEvaluator
+from lengthgen.evaluation.task_evaluators import MixtureEvaluator, PairsEvaluator, RuleEvaluator
 from lengthgen.tasks import DataSource, Mixture, Pairs, RuleTask, Text
 
 __all__ = ["DecoderPredictor", "EvalConfig", "Evaluator", "evaluator_for"]

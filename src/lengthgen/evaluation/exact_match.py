@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from lengthgen.errors import InputError, shorten, under
-from lengthgen.evaluation.decoding import decode_each, read_answer
 from lengthgen.evaluation.evaluator import EvalConfig, Evaluator, rows_per_batch
-from lengthgen.evaluation.predictor import DecoderPredictor, Predictor
+from lengthgen.evaluation.predictor import DecoderPredictor, Predictor, decode_each, read_answer
 from lengthgen.metrics import on_test
 from lengthgen.store.run_records import LengthScores, Mistake
 from lengthgen.streams import Stream

@@ -14,7 +14,7 @@ from lengthgen.devices import find_devices, require_memory
 from lengthgen.diagnostics.diagnosis import Diagnosis, diagnose
 from lengthgen.errors import InputError, shorten
 from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator
-from lengthgen.evaluation.decoding import decode, decode_prompt, read_answer
+from lengthgen.evaluation.predictor import decode, decode_prompt, read_answer
 from lengthgen.methods.limits import check_input
 from lengthgen.runs.measuring import certify_run
 from lengthgen.runs.stored import StoredRun
@@ -22,7 +22,7 @@ from lengthgen.store.records import dump_briefly
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.tasks import Mixture, Pairs, RuleTask, Size, Task
 from lengthgen.tasks.assembly import BuiltInTask
-from lengthgen.tasks.rule.rule import Writing
+from lengthgen.tasks.rule import Writing
 
 
 class TrainedModel(nn.Module):

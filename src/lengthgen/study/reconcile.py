@@ -14,7 +14,7 @@ from lengthgen.config.sweeps import label
 from lengthgen.config.tune import require_fresh
 from lengthgen.devices import Hardware, count_cores
 from lengthgen.errors import InputError, require_extra, shorten
-from lengthgen.evaluation.pairs import NO_LEAK
+from lengthgen.evaluation.task_evaluators import NO_LEAK
 from lengthgen.launch import in_use, status_of
 from lengthgen.methods.description import describe_method, method_warnings
 from lengthgen.methods.limits import check_model, check_stack

@@ -2,8 +2,7 @@
 
 from lengthgen.config.registry import Registry
 from lengthgen.tasks.addition import Addition
-from lengthgen.tasks.base import DataSource, Size, join_tokens
-from lengthgen.tasks.columns import Column, Columns
+from lengthgen.tasks.base import Batch, DataSource, Sequences, Size, join_tokens
 from lengthgen.tasks.flip_flop import FlipFlop
 from lengthgen.tasks.long_multiplication import LongMultiplication
 from lengthgen.tasks.majority import Majority
@@ -13,10 +12,10 @@ from lengthgen.tasks.mixture import Mixture
 from lengthgen.tasks.mqar import AssociativeRecall
 from lengthgen.tasks.multiplication import Multiplication
 from lengthgen.tasks.pairs import Pairs
-from lengthgen.tasks.rule.task import RuleTask
-from lengthgen.tasks.sequences import Batch, Sequences
+from lengthgen.tasks.rule_task import RuleTask
 from lengthgen.tasks.sort import Sort
 from lengthgen.tasks.strings import Copy, Parity, Reverse
+from lengthgen.tasks.structure import Column, Columns
 from lengthgen.tasks.symbolic import Example, Task
 from lengthgen.tasks.text import Text
 

@@ -15,9 +15,8 @@ from pydantic import model_validator
 from lengthgen.errors import InputError
 from lengthgen.tasks import numbers
 from lengthgen.tasks.arithmetic import Arithmetic
-from lengthgen.tasks.base import Size
-from lengthgen.tasks.columns import Column, Columns
-from lengthgen.tasks.sequences import Sequences
+from lengthgen.tasks.base import Sequences, Size
+from lengthgen.tasks.structure import Column, Columns
 
 
 class Addition(Arithmetic):

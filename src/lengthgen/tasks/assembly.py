@@ -13,8 +13,7 @@ from numpy.random import Generator
 
 from lengthgen.config.spec import Fraction
 from lengthgen.ids import InputBounds
-from lengthgen.tasks.base import Size
-from lengthgen.tasks.sequences import Sequences
+from lengthgen.tasks.base import Sequences, Size
 from lengthgen.tasks.symbolic import BOUNDARY, Task
 
 FIRST_DIGIT = 1

@@ -20,9 +20,8 @@ from lengthgen.attention.stencil import ANY, Offset
 from lengthgen.config.spec import Length
 from lengthgen.tasks import numbers
 from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, length_mask
-from lengthgen.tasks.base import Size
-from lengthgen.tasks.sequences import Sequences
-from lengthgen.tasks.stencil_rule import StencilContext
+from lengthgen.tasks.base import Sequences, Size
+from lengthgen.tasks.structure import StencilContext
 from lengthgen.tasks.symbolic import BOUNDARY
 
 # The roles are powers of two, so that the difference of two roles names both.

@@ -14,8 +14,7 @@ from pydantic import Field
 from lengthgen.config.spec import Length
 from lengthgen.tasks import numbers
 from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, length_mask
-from lengthgen.tasks.base import Size
-from lengthgen.tasks.sequences import Sequences
+from lengthgen.tasks.base import Sequences, Size
 
 
 class ManyOperands(BuiltInTask):

@@ -14,8 +14,7 @@ from numpy.random import Generator
 from lengthgen.errors import InputError, shorten
 from lengthgen.tasks import numbers
 from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, length_mask
-from lengthgen.tasks.base import Size
-from lengthgen.tasks.sequences import Sequences
+from lengthgen.tasks.base import Sequences, Size
 
 _MARK = "/"
 _DENSITY = (0.10, 0.25)

@@ -18,9 +18,8 @@ from lengthgen.config.registry import Choice, as_table
 from lengthgen.config.spec import Positive, Spec, TestName
 from lengthgen.errors import InputError, shorten, suggest, under
 from lengthgen.ids import InputBounds
-from lengthgen.tasks.base import Size
+from lengthgen.tasks.base import Sequences, Size
 from lengthgen.tasks.from_files import FileSource
-from lengthgen.tasks.sequences import Sequences
 from lengthgen.tasks.symbolic import Task
 
 

@@ -23,9 +23,8 @@ from lengthgen.errors import InputError, shorten, under
 from lengthgen.ids import InputBounds
 from lengthgen.ids.abacus import count_runs
 from lengthgen.store.files import stamp
-from lengthgen.tasks.base import Size
+from lengthgen.tasks.base import Sequences, Size
 from lengthgen.tasks.from_files import ARROW, CharacterTask
-from lengthgen.tasks.sequences import Sequences
 from lengthgen.tasks.symbolic import Example, Task
 
 _Name = Annotated[str, Field(pattern=r"[^\s_]")]

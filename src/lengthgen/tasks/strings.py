@@ -13,9 +13,8 @@ from numpy.random import Generator
 
 from lengthgen.tasks import numbers
 from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, digit_segment, length_mask
-from lengthgen.tasks.base import Size
-from lengthgen.tasks.columns import Column, Columns
-from lengthgen.tasks.sequences import Sequences
+from lengthgen.tasks.base import Sequences, Size
+from lengthgen.tasks.structure import Column, Columns
 
 
 class Copy(BuiltInTask):

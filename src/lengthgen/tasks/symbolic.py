@@ -13,10 +13,8 @@ from lengthgen.config.spec import MAX_LENGTH, Length, Spec
 from lengthgen.errors import InputError, shorten
 from lengthgen.ids import InputBounds
 from lengthgen.ids.abacus import count_runs
-from lengthgen.tasks.base import DataSource, Size
-from lengthgen.tasks.columns import Columns
-from lengthgen.tasks.sequences import Sequences
-from lengthgen.tasks.stencil_rule import StencilRule
+from lengthgen.tasks.base import DataSource, Sequences, Size
+from lengthgen.tasks.structure import Columns, StencilRule
 
 BOUNDARY = "$"
 """Token 0: both BOS and EOS."""

@@ -11,16 +11,13 @@ from pydantic import Field
 
 from lengthgen.config.spec import Length, Spec
 from lengthgen.data.cache import Record
-from lengthgen.data.corpus import Corpus
-from lengthgen.data.documents import file_notices
-from lengthgen.data.samples import SAMPLE
-from lengthgen.data.token_files import tokenize_corpus
+from lengthgen.data.corpus import Corpus, tokenize_corpus
+from lengthgen.data.documents import SAMPLE, file_notices
 from lengthgen.data.tokenizers import BYTES, ByteTokenizer, load_tokenizer
 from lengthgen.errors import InputError
 from lengthgen.ids import InputBounds
-from lengthgen.tasks.base import Size
+from lengthgen.tasks.base import Sequences, Size
 from lengthgen.tasks.from_files import FileSource
-from lengthgen.tasks.sequences import Sequences
 
 
 class Text(FileSource):

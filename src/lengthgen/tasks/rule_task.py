@@ -23,13 +23,10 @@ from lengthgen.errors import InputError, under
 from lengthgen.ids import InputBounds
 from lengthgen.store.files import digest, file_digest
 from lengthgen.store.records import dump_record, load_record
-from lengthgen.tasks.base import Size
+from lengthgen.tasks.base import Sequences, Size
 from lengthgen.tasks.from_files import ARROW, CharacterTask
-from lengthgen.tasks.rule.alignment import ANSWER, BLANK, Tap
-from lengthgen.tasks.rule.rule import Rule, RuleFile, Tests
-from lengthgen.tasks.rule.spelling import Fields
-from lengthgen.tasks.sequences import Sequences
-from lengthgen.tasks.stencil_rule import StencilContext
+from lengthgen.tasks.rule import ANSWER, BLANK, Fields, Rule, RuleFile, Tap, Tests
+from lengthgen.tasks.structure import StencilContext
 from lengthgen.tasks.symbolic import Task
 
 _ARROW_LINE = 1

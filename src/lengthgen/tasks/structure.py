@@ -1,7 +1,9 @@
-"""How a task declares its structure column by column, so that a model of it can be certified."""
+"""How a task declares its structure, by columns or by a stencil, so that a model of it can be certified."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from lengthgen.attention.stencil import Offset
 
 
 class Column(NamedTuple):
@@ -41,3 +43,30 @@ class Columns:
     def problem(self, header: str, columns: Sequence[Column]) -> str:
         """A path as the text that `solve` takes."""
         raise NotImplementedError
+
+
+class StencilContext(NamedTuple):
+    """All that one layer sees at a token besides BOS, with the token that must come next."""
+
+    token: str
+    seen: tuple[str, ...]
+    """The token at each offset, or "" where there is none."""
+    expected: str
+
+
+class StencilRule(Protocol):
+    """A task's stencil, with all that can be seen through it. Test examples of one size must share their IDs."""
+
+    @property
+    def offsets(self) -> Sequence[Offset]:
+        """Where the keys lie that a query reads."""
+
+    @property
+    def inputs(self) -> str:
+        """The inputs that the contexts cover, in words, for the certificate."""
+
+    def contexts(self) -> Iterable[StencilContext]:
+        """Every context of every right response, and no other."""
+
+    def problem(self, prompt: str) -> str:
+        """A prompt as the text that `solve` takes."""

@@ -1,18 +1,67 @@
-"""Exact match on a file's held-out pairs, of which each length has only so many."""
+"""Exact match on the tasks that do not simply draw their tests: a mixture, a file of pairs and a rule."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
 from lengthgen.errors import InputError, under
 from lengthgen.evaluation.evaluator import EvalConfig
 from lengthgen.evaluation.exact_match import ExactMatchEvaluator
-from lengthgen.tasks import Pairs, Sequences, Size, Task
+from lengthgen.evaluation.predictor import Predictor
+from lengthgen.metrics import METRICS, on_test
+from lengthgen.store.run_records import LengthScores
+from lengthgen.tasks import Mixture, Pairs, RuleTask, Sequences, Size, Task
 
 _LONGER_TESTS = 8
 """The most lengths past the training length that are tested by default."""
 NO_LEAK = "no held-out prompt occurs in training"
 _SCRAMBLE = 0x9E3779B97F4A7D  # spreads a small seed over the 56 bits of a prompt's hash
+
+
+class MixtureEvaluator(ExactMatchEvaluator):
+    """Scores each part as a task of its own. A plain metric is the mean over the judged parts."""
+
+    task: Mixture
+
+    def __init__(self, task: Mixture, config: EvalConfig) -> None:
+        if config.shifts:
+            raise InputError("a mixture has no shifted tests", "shifts")
+        super().__init__(task, config)
+        self.parts = {name: ExactMatchEvaluator(part, config) for name, part in task.parts.items()}
+
+    def notes(self) -> list[str]:
+        judged = self.task.judged
+        shares = ", ".join(
+            f"{share:.3g} {name} (up to {part.config.train_length:,})"
+            for (name, part), share in zip(self.task.parts.items(), self.task.shares, strict=True)
+        )
+        whose = f"the mean of {' and '.join(judged)}" if len(judged) > 1 else f"that of {judged[0]}"
+        return [f"the shares of training are {shares}. A score that names no part is {whose}"]
+
+    def score_and_loss(self, model: Predictor, length: int) -> tuple[float, float]:
+        results = [self.parts[name].score_and_loss(model, length) for name in self.task.judged]
+        scores, losses = zip(*results, strict=True)
+        return fmean(scores), fmean(losses)
+
+    def _score(self, model: Predictor, size: Size) -> LengthScores:
+        by_part = {name: part._score(model, size) for name, part in self.parts.items()}
+        judged = [by_part[name] for name in self.task.judged]
+        whole = LengthScores(size.length)
+        for metric in METRICS:
+            measured = [part for part in judged if metric in part.metrics]
+            if measured:
+                examples = sum(part.examples[metric] for part in measured)
+                whole.add(metric, fmean(part.metrics[metric] for part in measured), examples)
+        if self.validates:
+            whole.loss = fmean(part.loss for part in judged if part.loss is not None)
+        for name, part in by_part.items():
+            for metric, value in part.metrics.items():
+                whole.add(on_test(metric, name), value, part.examples[metric])
+            whole.mistakes += [replace(mistake, prompt=f"{name}: {mistake.prompt}") for mistake in part.mistakes]
+            whole.not_finite |= part.not_finite
+        return whole
 
 
 class PairsEvaluator(ExactMatchEvaluator):
@@ -88,3 +137,37 @@ def _spread_lengths(task: Pairs) -> list[int]:
     longer = longer[counts >= min(counts.max(initial=0), 10)]
     picks = np.linspace(len(longer) - 1, 0, min(len(longer), _LONGER_TESTS)).round().astype(int)
     return [length, *longer[picks].tolist()]
+
+
+class RuleEvaluator(ExactMatchEvaluator):
+    """Scores each held-out pair at most once, against the user's answer and not the rule's."""
+
+    task: RuleTask
+
+    def __init__(self, task: RuleTask, config: EvalConfig) -> None:
+        if config.shifts:
+            raise InputError("a rule's pairs cannot be shifted", "shifts")
+        if config.split == "validation":
+            raise InputError(
+                "a rule has no validation pairs, so it cannot be tuned. Its certificate takes their place."
+            )
+        super().__init__(task, config.defaults(lengths=list(task.tests)))
+        with under("lengths"):
+            for length in self.lengths:
+                task.tests_at(length)
+
+    def examples_at(self, size: Size) -> int:
+        return min(super().examples_at(size), len(self.task.tests_at(size.length)))
+
+    def notes(self) -> list[str]:
+        return list(self.task.record["notes"])
+
+    def notices(self) -> list[str]:
+        return []  # `discover` has printed the notes with the rule
+
+    def _draw(self, task: Task, rng: np.random.Generator, size: Size, hard: bool, step: int) -> Iterator[Sequences]:
+        if hard:
+            return iter(())
+        known = self.task.tests_at(size.length)
+        pairs = [known[at] for at in rng.permutation(len(known))[: self.examples_at(size)]]
+        return (self.task.examples_of(pairs[start : start + step]) for start in range(0, len(pairs), step))

@@ -7,9 +7,7 @@ from hypothesis import strategies as st
 
 from lengthgen.certify.rule_contexts import RuleContexts
 from lengthgen.tasks import RuleTask
-from lengthgen.tasks.rule.alignment import ANSWER, BLANK, Alignment, Tap
-from lengthgen.tasks.rule.rule import Rule, RuleFile
-from lengthgen.tasks.rule.spelling import AnswerForm, Cutter, Template
+from lengthgen.tasks.rule import ANSWER, BLANK, Alignment, AnswerForm, Cutter, Rule, RuleFile, Tap, Template
 from tests.support.tasks import make_task
 
 LETTERS = "$ab→"
@@ -56,7 +54,7 @@ def test_a_padded_number_is_read_back(number, length, extra, backwards):
 
 
 def test_a_rule_keeps_its_folder_in_a_later_format(tmp_path):
-    stored = Path(__file__).parents[2] / "stored/discovered-format-1/out"
+    stored = Path(__file__).parents[1] / "stored/discovered-format-1/out"
     rule = RuleFile.read(stored / "rule.json")
     rule.write(tmp_path / "rule.json")
     for origin in (stored, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 import lengthgen as lg
-from lengthgen.cli.runs import read_eval
+from lengthgen.cli.flags import read_eval
 from lengthgen.config.options import read_override
 from tests.support.commands import command, write_study
 from tests.support.studies import ADDITION

@@ -1,4 +1,4 @@
-"""The command line. Commands import what they need when they run, so that `--help` needs no torch."""
+"""The command line. Commands import torch and numpy only when they run, so `--help` and `status` need neither."""
 
 import os
 import signal

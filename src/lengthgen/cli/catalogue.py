@@ -6,22 +6,23 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
-from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from lengthgen import recipes
+from lengthgen.cli.flags import read_eval, with_options
+from lengthgen.cli.terminal import say, show_table
+from lengthgen.config.options import read_override
+from lengthgen.config.spec import Spec
 from lengthgen.errors import InputError, shorten, suggest, under
-
-if TYPE_CHECKING:
-    from lengthgen.config.spec import Spec
+from lengthgen.report.kit.tables import Table
 
 _CURVES = ("rope", "xpos", "alibi", "sandwich", "smoothed-sandwich")
 _MAX_SHOWN_LENGTH = 2000
 _MAX_SHOWN_TOKENS = 1_000_000
 
 
-def families() -> dict[str, dict[str, tuple[str, "type[Spec]"]]]:
+def families() -> dict[str, dict[str, tuple[str, type[Spec]]]]:
     """Each family's kinds, with a summary and their options."""
     from lengthgen.config.tune import TuneConfig
     from lengthgen.encodings import ENCODINGS
@@ -61,7 +62,7 @@ def families() -> dict[str, dict[str, tuple[str, "type[Spec]"]]]:
     return found | {"sections": sections}
 
 
-def options_of(config: "type[Spec]") -> Iterator[list[str]]:
+def options_of(config: type[Spec]) -> Iterator[list[str]]:
     """Each option's name, default and meaning."""
     for name, field in config.model_fields.items():
         if field.is_required():
@@ -104,13 +105,7 @@ def list_kinds(what: str | None = None, /) -> None:
 
 
 def show(
-    task: str,
-    /,
-    *options: str,
-    length: int | None = None,
-    ids: str | None = None,
-    seed: int = 0,
-    hard: bool = False,
+    task: str, /, *options: str, length: int | None = None, ids: str | None = None, seed: int = 0, hard: bool = False
 ) -> None:
     """Print one example of a task, with its IDs.
 
@@ -130,7 +125,7 @@ def show(
     if seed < 0 or (length is not None and not 1 <= length <= _MAX_SHOWN_LENGTH):
         raise InputError(f"--length must be from 1 to {_MAX_SHOWN_LENGTH:,}, and --seed 0 or more")
     rng = np.random.default_rng(seed)
-    table = _with_options(task, options)
+    table = with_options(task, options)
     table |= table.pop("task", {})  # an option may be written as for `run`: task.KEY=VALUE
     source = TASKS.choose(table).build()
     if length is None and isinstance(source, Pairs):
@@ -208,12 +203,10 @@ def check(kind: str, /, *options: str, pattern: str | None = None, device: str =
         device: auto, cpu, cuda or cuda:N.
     """
     from lengthgen.checks.kinds import check_kind
-    from lengthgen.cli.terminal import say
-    from lengthgen.config.options import read_override
     from lengthgen.devices import find_devices
 
     chosen = None if pattern is None else read_override(f"--pattern={pattern}")["--pattern"]
-    found = check_kind(_with_options(kind, options) | {"kind": kind}, chosen, find_devices(device)[0])
+    found = check_kind(with_options(kind, options) | {"kind": kind}, chosen, find_devices(device)[0])
     rows = []
     for name, required in found.requirements.items():
         failure = found.failure(name)
@@ -234,12 +227,8 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
         head_dim: Channels per head.
         out: A folder for the figure, as SVG and PDF.
     """
-    from lengthgen.cli.runs import read_eval
-    from lengthgen.cli.terminal import show_table
-    from lengthgen.config.options import read_override
     from lengthgen.devices import seeded
     from lengthgen.encodings import encoding
-    from lengthgen.report.kit.tables import Table
     from lengthgen.theory.curves import score_curve
 
     if "," in length:
@@ -275,8 +264,6 @@ def nope_bound(*digits: int) -> None:
     Args:
         digits: From 2 to 5. By default all.
     """
-    from lengthgen.cli.terminal import show_table
-    from lengthgen.report.kit.tables import Table
     from lengthgen.theory import nope_bound as theory
 
     rows = []
@@ -286,16 +273,6 @@ def nope_bound(*digits: int) -> None:
     show_table(Table("The NoPE bound", "", ["digits", "at most right", "problems", "share"], rows, words=()))
 
 
-def _with_options(kind: str, options: tuple[str, ...]) -> dict[str, Any]:
-    """The table of a kind, with options that were typed as KEY=VALUE."""
-    from lengthgen.config.options import merge, read_override
-
-    return reduce(merge, map(read_override, options), {"kind": kind})
-
-
 def _show_words(title: str, header: list[str], rows: list[list[str]], note: str = "") -> None:
     """Print a table whose columns all hold words."""
-    from lengthgen.cli.terminal import show_table
-    from lengthgen.report.kit.tables import Table
-
     show_table(Table(title, note, header, rows, words=tuple(range(len(header)))))

@@ -7,19 +7,22 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-from lengthgen.config.numerals import split_numbers
-from lengthgen.errors import InputError, under
+from lengthgen.cli.flags import Device, OneMethod, OnlyMethod, Run, Trust, read_eval, with_options
+from lengthgen.cli.terminal import say, show_table
+from lengthgen.data.textfiles import decode
+from lengthgen.errors import InputError
 from lengthgen.metrics import describe_metric, in_report_order
+from lengthgen.report.kit.tables import Table, number
+from lengthgen.store.folders import StudyFolder
+from lengthgen.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from lengthgen.runs.measuring import RunMeasurer
-    from lengthgen.store.run_folder import RunFolder
 
 _MOST_INPUT = 1 << 27
 _MOST_DIAGNOSED = 1 << 14
@@ -27,28 +30,22 @@ _MOST_DIAGNOSED = 1 << 14
 
 
 def evaluate(
-    run: Path,
+    run: Run,
     /,
     *,
     lengths: str,
     examples: int | None = None,
-    method: str | None = None,
-    device: str = "auto",
-    trust_code: bool = False,
+    method: OnlyMethod = None,
+    device: Device = "auto",
+    trust_code: Trust = False,
 ) -> None:
     """Score a trained model at more lengths, and add them to its study's report.
 
     Args:
-        run: A folder under a study's runs/.
         lengths: Separated by commas: 100,200 or 4k,1e6.
         examples: For each length. By default as in the study; any other number stays out of its report.
-        method: Where several methods share the run, only this one.
-        device: auto, cpu, cuda, cuda:N or mps.
-        trust_code: Allow importing the user's classes that the run names.
     """
-    from lengthgen.cli.terminal import show_table
     from lengthgen.report.choices import how_chosen
-    from lengthgen.report.kit.tables import Table, number
     from lengthgen.tasks import Size
 
     changes = read_eval(lengths=lengths, examples=examples)
@@ -68,28 +65,20 @@ def evaluate(
 
 
 def solve(
-    run: Path,
+    run: Run,
     problem: Annotated[str, Parameter(allow_leading_hyphen=True)],
     /,
     *more: str,
-    method: str | None = None,
-    device: str = "cpu",
-    trust_code: bool = False,
+    method: OneMethod = None,
+    device: Device = "cpu",
+    trust_code: Trust = False,
 ) -> None:
     """Print a trained model's answer to a problem, by greedy decoding.
 
     Args:
-        run: A folder under a study's runs/.
         problem: Such as 653+49; - reads standard input.
         more: The rest of a problem typed with spaces.
-        method: Where several methods share the run, this one. By default the first.
-        device: auto, cpu, cuda, cuda:N or mps.
-        trust_code: Allow importing the user's classes that the run names.
     """
-    from lengthgen.cli.terminal import say
-    from lengthgen.data.textfiles import decode
-    from lengthgen.store.run_folder import RunFolder
-
     folder = RunFolder.open(run)
     text = " ".join([problem, *more])
     if text == "-":
@@ -117,14 +106,8 @@ def solve(
         say(remark)
 
 
-def certify(run: Path, /, *, method: str | None = None, trust_code: bool = False) -> int:
-    """Prove that a model is right at every length (exit 0), or show a counterexample (exit 1).
-
-    Args:
-        run: A folder under a study's runs/.
-        method: Where several methods share the run, this one. By default the first.
-        trust_code: Allow importing the user's classes that the run names.
-    """
+def certify(run: Run, /, *, method: OneMethod = None, trust_code: Trust = False) -> int:
+    """Prove that a model is right at every length (exit 0), or show a counterexample (exit 1)."""
     with _measuring(run, method, "cpu", trust_code, {}) as (measurer,):
         found = measurer.certify()
     margins = f"The smallest logit margin is {found.smallest_margin:.3g}; {found.required_margin:.3g} is required."
@@ -147,28 +130,23 @@ def certify(run: Path, /, *, method: str | None = None, trust_code: bool = False
 
 
 def diagnose(
-    run: Path,
+    run: Run,
     /,
     *,
     lengths: str | None = None,
     examples: int | None = None,
     skip_first: bool = False,
-    method: str | None = None,
-    device: str = "auto",
-    trust_code: bool = False,
+    method: OnlyMethod = None,
+    device: Device = "auto",
+    trust_code: Trust = False,
 ) -> None:
     """Show why a model breaks: its receptive field, attention resolution and attention maps.
 
     Args:
-        run: A folder under a study's runs/.
         lengths: Separated by commas. By default the study's, from the training length up to 16k tokens.
         examples: For the receptive field. By default 64, and fewer on long inputs.
         skip_first: Leave key 0, often a sink, out of the mean scores and the resolution.
-        method: Where several methods share the run, only this one.
-        device: auto, cpu, cuda, cuda:N or mps.
-        trust_code: Allow importing the user's classes that the run names.
     """
-    from lengthgen.cli.terminal import say, show_table
     from lengthgen.report import diagnosis_tables
     from lengthgen.report.page import write_page
     from lengthgen.report.results import run_result
@@ -215,91 +193,6 @@ def construct(*, out: Path, width: int = 33) -> None:
     print(f"{out} adds numbers of up to {construction.construct(width, out.expanduser()):,} digits.")
 
 
-def read_eval(lengths: str | None = None, examples: int | None = None) -> dict[str, Any]:
-    """Check the flags, and return them as `[eval]` keys."""
-    from lengthgen.evaluation import EvalConfig
-
-    given: dict[str, Any] = {} if examples is None else {"examples": examples}
-    if lengths is not None:
-        with under("--lengths"):
-            given["lengths"] = split_numbers(lengths)
-    try:
-        return EvalConfig.read(given).model_dump(include=set(given))
-    except InputError as error:
-        raise InputError(error.reason, f"--{error.key}") from None
-
-
-@contextmanager
-def _measuring(
-    run: Path,
-    method: str | None,
-    device: str,
-    trust_code: bool,
-    changes: dict[str, Any],
-    every_method: bool = False,
-) -> Iterator[list["RunMeasurer"]]:
-    """Hold the run while it is measured, then bring its study's report up to date.
-
-    A run that is read-only, or whose weights are not those that it trained, is measured and left as it is.
-    """
-    from lengthgen.cli.terminal import say
-    from lengthgen.devices import find_devices
-    from lengthgen.runs.measuring import RunMeasurer
-    from lengthgen.runs.stored import StoredRun
-    from lengthgen.store.run_folder import RunFolder
-
-    folder = RunFolder.open(run)
-    names = list(folder.config().methods) if method is None and every_method else [method]
-    device = find_devices(device)[0]
-    measurers = []
-    for name in names:
-        stored = StoredRun(folder, name, trust_code)
-        measurers.append(RunMeasurer(stored, stored.evaluator(device, **changes), device, say))
-    with ExitStack() as held:
-        why = _hold(folder, held)
-        if why is not None:
-            say(f"{why}, so these results are not stored.")
-        for measurer in measurers:
-            measurer.stores = why is None
-        yield measurers
-        if why is None:
-            measurers[0].stored.record_imports()
-    if why is None:
-        _refresh(folder, [measurer.spec == measurer.stored.record.spec for measurer in measurers])
-
-
-def _hold(run: "RunFolder", held: ExitStack) -> str | None:
-    """Take the run's lock, or say why no result can be stored in it."""
-    if run.has_other_weights():
-        return f"{run.weights} is not the file that this run's training made"
-    try:
-        if os.access(run.path, os.W_OK):
-            held.enter_context(run.locked())
-            return None
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
-            raise
-    return f"{run.path} is read-only"
-
-
-def _refresh(run: "RunFolder", comparable: list[bool]) -> None:
-    """Write the report of the run's study again, if any of the new scores are `comparable` with its others."""
-    from lengthgen.cli.terminal import say
-    from lengthgen.report.publish import publish_study
-    from lengthgen.store.folders import StudyFolder
-
-    study = StudyFolder.around(run)
-    if study is None:
-        return
-    if any(comparable):
-        publish_study(study)
-    if not all(comparable):
-        say(
-            "These scores use other examples than the study's, so they are kept in the run and stay out of the "
-            "report. To score every run this way, run the study again with new [eval] keys."
-        )
-
-
 def export(
     model: str,
     method: str,
@@ -323,13 +216,11 @@ def export(
         device: For the check: auto, cpu, cuda, cuda:N or mps.
         trust_code: Run code that comes with the model.
     """
-    from lengthgen.cli.terminal import say
-    from lengthgen.config.options import merge, read_override
     from lengthgen.devices import find_devices
     from lengthgen.pretrained import snippets
     from lengthgen.pretrained.export import MismatchError, export
 
-    table = reduce(merge, map(read_override, options), dict[str, object]()) | {"kind": method}
+    table = with_options(method, options) | {"kind": method}
     out = out.expanduser()
     try:
         done = export(model, table, length, train_length, out, find_devices(device)[0], trust_code)
@@ -355,3 +246,65 @@ def export(
     else:
         print(f"\nllama.cpp, on a GGUF file of the original model:\n  {flags}")
     return 0
+
+
+@contextmanager
+def _measuring(
+    run: Path, method: str | None, device: str, trust_code: bool, changes: dict[str, Any], every_method: bool = False
+) -> Iterator[list["RunMeasurer"]]:
+    """Hold the run while it is measured, then bring its study's report up to date.
+
+    A run that is read-only, or whose weights are not those that it trained, is measured and left as it is.
+    """
+    from lengthgen.devices import find_devices
+    from lengthgen.runs.measuring import RunMeasurer
+    from lengthgen.runs.stored import StoredRun
+
+    folder = RunFolder.open(run)
+    names = list(folder.config().methods) if method is None and every_method else [method]
+    device = find_devices(device)[0]
+    measurers = []
+    for name in names:
+        stored = StoredRun(folder, name, trust_code)
+        measurers.append(RunMeasurer(stored, stored.evaluator(device, **changes), device, say))
+    with ExitStack() as held:
+        why = _hold(folder, held)
+        if why is not None:
+            say(f"{why}, so these results are not stored.")
+        for measurer in measurers:
+            measurer.stores = why is None
+        yield measurers
+        if why is None:
+            measurers[0].stored.record_imports()
+    if why is None:
+        _refresh(folder, [measurer.spec == measurer.stored.record.spec for measurer in measurers])
+
+
+def _hold(run: RunFolder, held: ExitStack) -> str | None:
+    """Take the run's lock, or say why no result can be stored in it."""
+    if run.has_other_weights():
+        return f"{run.weights} is not the file that this run's training made"
+    try:
+        if os.access(run.path, os.W_OK):
+            held.enter_context(run.locked())
+            return None
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+    return f"{run.path} is read-only"
+
+
+def _refresh(run: RunFolder, comparable: list[bool]) -> None:
+    """Write the report of the run's study again, if any of the new scores are `comparable` with its others."""
+    from lengthgen.report.publish import publish_study
+
+    study = StudyFolder.around(run)
+    if study is None:
+        return
+    if any(comparable):
+        publish_study(study)
+    if not all(comparable):
+        say(
+            "These scores use other examples than the study's, so they are kept in the run and stay out of the "
+            "report. To score every run this way, run the study again with new [eval] keys."
+        )

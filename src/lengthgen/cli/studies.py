@@ -1,26 +1,34 @@
 """Commands on whole studies."""
 
+from collections import Counter
 from collections.abc import Container
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lengthgen.cli.flags import Device, Jobs
+from lengthgen.cli.probes import show_probe
+from lengthgen.cli.terminal import StudyProgress, duration, say, show_table
 from lengthgen.errors import InputError
+from lengthgen.launch import choose_launcher, status_of
+from lengthgen.metrics import in_report_order
+from lengthgen.report.kit.tables import NOTHING, Table
+from lengthgen.store.files import slug
+from lengthgen.store.folders import StudyFolder
+from lengthgen.store.probe_folder import ProbeFolder
+from lengthgen.study.file import read_study
 
 if TYPE_CHECKING:
     from lengthgen.report.results import StudyResult
-    from lengthgen.store.folders import StudyFolder
     from lengthgen.study.estimate import DryRun
 
 DEMOS = {"text": "demo-text", "addition": "demo-addition"}
 
 
-def demo(*, out: Path = Path("out/demo"), jobs: int | None = None, device: str = "auto") -> int:
+def demo(*, out: Path = Path("out/demo"), jobs: Jobs = None, device: Device = "auto") -> int:
     """Run the built-in quick studies, on text and on addition.
 
     Args:
         out: The folder for both studies.
-        jobs: Runs at once. By default one per core or GPU.
-        device: auto, cpu, cuda, cuda:N or mps.
     """
     codes = [run(recipe, out=out / name, jobs=jobs, device=device) for name, recipe in DEMOS.items()]
     print("Open the reports:", *(out / name / "report.html" for name in DEMOS), sep="\n  ")
@@ -33,8 +41,8 @@ def run(
     *overrides: str,
     out: Path | None = None,
     methods: str | None = None,
-    jobs: int | None = None,
-    device: str = "auto",
+    jobs: Jobs = None,
+    device: Device = "auto",
     dry_run: bool = False,
     slurm: bool = False,
     wait: bool = False,
@@ -46,22 +54,14 @@ def run(
         overrides: KEY=VALUE, where VALUE is TOML: train.steps=500, seeds=[7].
         out: The study's folder. By default out/NAME.
         methods: Run only these, separated by commas.
-        jobs: Runs at once. By default one per core or GPU.
-        device: auto, cpu, cuda, cuda:N or mps.
         dry_run: Check the study and show its runs, parameters and time, without training.
         slurm: Send the runs to Slurm, as the study's [slurm] section says. The last job writes the report.
         wait: With --slurm, follow the jobs until they end. Ctrl-C leaves them running.
     """
-    from lengthgen.store.files import slug
-    from lengthgen.store.folders import StudyFolder
-    from lengthgen.study.file import read_study
-
     file = read_study(study, overrides)  # a mistake in it is told before torch is imported
     folder = StudyFolder((out or Path("out") / slug(file.name)).expanduser())
     chosen = file.select(_split_names(methods, file.methods))
 
-    from lengthgen.cli.terminal import StudyProgress
-    from lengthgen.launch import choose_launcher
     from lengthgen.launch.local import LocalLauncher
     from lengthgen.launch.torchrun import TorchrunLauncher
     from lengthgen.study import estimate
@@ -80,7 +80,11 @@ def run(
     if not outcome.queued:
         show_result(outcome.result)
         print(f"Report: {folder.report}\n")
-    _show_failures(outcome.failures, folder)
+    for name, cause in outcome.failures.items():
+        path = folder.path / name if "/" in name else folder.run(name).path  # a trial is named by its path
+        say(f"{path}: {cause}")
+    if outcome.failures:
+        say("Run the same command again to retry these runs. Each run's output.log has the details.")
     return 1 if outcome.failures else 0
 
 
@@ -91,25 +95,12 @@ def _split_names(methods: str | None, known: Container[str]) -> list[str] | None
     return [methods] if methods in known else [name.strip() for name in methods.split(",") if name.strip()]
 
 
-def _show_failures(failures: dict[str, str], folder: "StudyFolder") -> None:
-    from lengthgen.cli.terminal import say
-
-    for name, cause in failures.items():
-        path = folder.path / name if "/" in name else folder.run(name).path  # a trial is named by its path
-        say(f"{path}: {cause}")
-    if failures:
-        say("Run the same command again to retry these runs. Each run's output.log has the details.")
-
-
 def status(folder: Path, /) -> None:
     """Show the progress of a study, also while it runs.
 
     Args:
         folder: The study's folder.
     """
-    from lengthgen.store.folders import StudyFolder
-    from lengthgen.store.probe_folder import ProbeFolder
-
     probe = ProbeFolder(folder.expanduser())
     if probe.manifest_file.is_file():
         stored = len(list(probe.path.glob("measurements/*.json")))
@@ -120,13 +111,7 @@ def status(folder: Path, /) -> None:
     _show_status(study)
 
 
-def _show_status(study: "StudyFolder") -> None:
-    from collections import Counter
-
-    from lengthgen.cli.terminal import duration, show_table
-    from lengthgen.launch import status_of
-    from lengthgen.report.kit.tables import NOTHING, Table
-
+def _show_status(study: StudyFolder) -> None:
     manifest = study.manifest()
     steps = {entry.run: record.steps for record in manifest.methods.values() for entry in record.runs}
     statuses = {name: status_of(study.run(name)) for name in steps}
@@ -150,10 +135,7 @@ def report(folder: Path, /, *, methods: str | None = None, baseline: str | None 
         methods: Show only these of a study's, separated by commas. The CSV files keep all.
         baseline: Compare the others with this method alone.
     """
-    from lengthgen.cli.probes import show_probe
     from lengthgen.report.publish import publish_study
-    from lengthgen.store.folders import StudyFolder
-    from lengthgen.store.probe_folder import ProbeFolder
 
     probe = ProbeFolder(folder.expanduser())
     if probe.manifest_file.is_file():
@@ -166,8 +148,6 @@ def report(folder: Path, /, *, methods: str | None = None, baseline: str | None 
 
 
 def show_result(result: "StudyResult") -> None:
-    from lengthgen.cli.terminal import say, show_table
-    from lengthgen.metrics import in_report_order
     from lengthgen.report import choices, comparisons, diagnosis_tables, score_tables
     from lengthgen.report.page import font_notes
 
@@ -186,9 +166,6 @@ def show_result(result: "StudyResult") -> None:
 
 
 def _show_estimate(estimate: "DryRun") -> None:
-    from lengthgen.cli.terminal import duration, say, show_table
-    from lengthgen.report.kit.tables import Table
-
     for notice in estimate.notices:
         say(notice)
     rows = []

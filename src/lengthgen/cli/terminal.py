@@ -62,12 +62,9 @@ class ProgressBars:
     def __init__(self) -> None:
         self._live = sys.stderr.isatty()
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=not self._live)
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(24),
-            TextColumn("{task.fields[note]}", markup=False),
-        )
-        self._bars = Progress(*columns, console=self._console, transient=True, disable=not self._live)
+        title = TextColumn("{task.description}", markup=False)
+        note = TextColumn("{task.fields[note]}", markup=False)
+        self._bars = Progress(title, BarColumn(24), note, console=self._console, transient=True, disable=not self._live)
         self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -92,15 +89,7 @@ def describe(status: RunStatus, steps: int) -> str:
 class StudyProgress(ProgressBars, StudyListener):
     """Shows a study's progress on standard error, with an estimate of the time left."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._repaired = False
-        self._rows: dict[str, TaskID] = {}
-        self._latest: dict[str, RunStatus] = {}
-        self._begun: dict[str, tuple[float, float]] = {}
-        """When each run was first seen, and how long it had trained by then."""
-        self._overheads: dict[str, float] = {}
-        """The seconds that each finished run spent outside training, mostly on scoring."""
+    _repaired = False
 
     def repaired(self, text: str) -> None:
         self._repaired = True
@@ -113,11 +102,13 @@ class StudyProgress(ProgressBars, StudyListener):
         self._steps = {request.run: request.steps for stack in stacks for request in stack}
         self._stack_sizes = {request.run: len(stack) for stack in stacks for request in stack}
         self._slots = sum(map(len, stacks[:at_once]))
-        # Tuning trials may have come before.
-        self._latest.clear()
-        self._begun.clear()
-        self._overheads.clear()
-        for row in self._bars.task_ids:
+        self._rows: dict[str, TaskID] = {}
+        self._latest: dict[str, RunStatus] = {}
+        self._begun: dict[str, tuple[float, float]] = {}
+        """When each run was first seen, and how long it had trained by then."""
+        self._overheads: dict[str, float] = {}
+        """The seconds that each finished run spent outside training, mostly on scoring."""
+        for row in self._bars.task_ids:  # tuning trials may have come before
             self._bars.remove_task(row)
         if not stacks:
             self.notice("no run has to be trained again" if self._repaired else "every run is complete")

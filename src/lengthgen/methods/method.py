@@ -189,7 +189,7 @@ class Method:
         """Build the model with its first weights, and the trainer that steps it."""
         with seeded(init_seed):
             decoder = self.build(task.vocabulary).to(device)
-        return Trainer(decoder, task, self.ids.build(), self.train, init_seed, data_seed, group)
+        return Trainer(decoder, task, self.ids.build(), self.train, init_seed, data_seed, group or DistributedGroup())
 
     def model_choices(self) -> list[Choice[Any]]:
         """The choices that the trained model is built from."""

@@ -106,6 +106,10 @@ class TrainConfig(Spec):
             raise InputError("its batches change with the step, so train.examples cannot repeat them", "curriculum")
         return self
 
+    def is_due(self, step: int, times: int, every: int | None = None) -> bool:
+        """Whether something is due after this step: at the end, and `every` so many steps or else so many `times`."""
+        return step >= self.steps or step % (every or max(self.steps // times, 1)) == 0
+
     def rate_at(self, step: int) -> float:
         """The learning rate of the step that follows `step` finished ones."""
         warmup = self.steps // 100 if self.warmup is None else self.warmup

@@ -5,24 +5,24 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
 
 import torch
 from torch import Tensor
 
-from lengthgen.errors import InputError, OutOfRangeError
+from lengthgen.errors import InputError
 from lengthgen.evaluation import DecoderPredictor
 from lengthgen.model.custom import CustomDecoder
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_records import LogEntry
 from lengthgen.training.checkpoints import TrainingHistory, restore_checkpoint, save_checkpoint, write_tensors
-from lengthgen.training.scoring import Selection, tracking_evaluator
+from lengthgen.training.scoring import TrainingScorer
 from lengthgen.training.static_step import StackFailed, StaticStep
 from lengthgen.training.step import Trainer
 
 _LOG_ENTRIES = 200
-_TRACKED_ENTRIES = 20
 _STATUS_SECONDS = 0.5
 
 
@@ -52,32 +52,27 @@ class TensorBoardLog:
             self.writer.add_scalar(f"length/{length}", score, entry.step)
 
 
+@dataclass(eq=False, repr=False)
 class TrainingLoop:
     """Keeps the records of one run's training, from its last checkpoint to its final weights.
 
     `train_together` takes the steps. Under DDP every rank has a loop, and only rank 0 writes files.
     """
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        folder: RunFolder,
-        fingerprint: str,
-        notice: Callable[[str], None],
-        show: Callable[[TrainingHistory], None],
-    ) -> None:
-        self.trainer = trainer
-        self.folder = folder
-        self.config = trainer.config
-        self.group = trainer.group
-        self.history, best = restore_checkpoint(folder, trainer, fingerprint, notice)
-        self.selection = Selection(trainer.task, self.config, best)
+    trainer: Trainer
+    folder: RunFolder
+    fingerprint: str
+    notice: Callable[[str], None]
+    show: Callable[[TrainingHistory], None]
+
+    def __post_init__(self) -> None:
+        self.config = self.trainer.config
+        self.group = self.trainer.group
+        self.history, best = restore_checkpoint(self.folder, self.trainer, self.fingerprint, self.notice)
+        self.scorer = TrainingScorer(self.trainer.task, self.config, best)
         if self.history.step != self.group.broadcast(self.history.step):
-            raise InputError(f"{folder.path} must be the same folder on every machine")
-        self.tracking = tracking_evaluator(trainer.task, self.config)
+            raise InputError(f"{self.folder.path} must be the same folder on every machine")
         self.board: TensorBoardLog | None = None
-        self.notice = notice
-        self._show = show
         self._shown_at = time.monotonic()
         self._unread: list[Tensor] = []
         """The losses of the last steps, still on the device."""
@@ -91,13 +86,13 @@ class TrainingLoop:
             self.folder.clear_leftovers()
             if self.config.tensorboard:
                 self.board = TensorBoardLog(self.folder.board, self.history.log)
-        self._show(self.history)
+        self.show(self.history)
 
     def record(self, loss: Tensor, stopping: bool) -> None:
         """Count one step, and log and save where that is due. Only then is anything read from the device."""
         self._unread.append(loss)
         self.history.step += 1
-        logging = self._log_is_due()
+        logging = self.config.is_due(self.history.step, _LOG_ENTRIES) or self.scorer.is_due(self.history.step)
         saving = not self.is_trained and (stopping or self.history.step % self.config.checkpoint_every == 0)
         if logging or saving:
             self._read_losses()
@@ -105,11 +100,11 @@ class TrainingLoop:
             self._log()
         if time.monotonic() - self._shown_at > _STATUS_SECONDS:
             self._shown_at = time.monotonic()
-            self._show(self.history)
+            self.show(self.history)
         if saving:
             self._require_finite()
             if self.group.is_main:
-                save_checkpoint(self.folder, self.trainer, self.history, self.selection.best)
+                save_checkpoint(self.folder, self.trainer, self.history, self.scorer.best)
                 self.folder.write_log(self.history.log)
             if stopping:
                 raise RunStopped
@@ -119,14 +114,14 @@ class TrainingLoop:
         self._require_finite()
         if self.group.is_main:
             self.folder.write_log(self.history.log)
-            write_tensors(self.folder.weights, self.selection.best or self.trainer.decoder.state_dict())
+            write_tensors(self.folder.weights, self.scorer.best or self.trainer.decoder.state_dict())
             for file in self.folder.checkpoints():
                 file.unlink()
 
     def close(self) -> None:
         """Show where the run stands, however it has ended."""
         with suppress(OSError):
-            self._show(self.history)
+            self.show(self.history)
         if self.board is not None:
             with suppress(OSError):
                 self.board.writer.close()
@@ -148,28 +143,13 @@ class TrainingLoop:
         if not all(weight.isfinite().all() for weight in self.trainer.decoder.parameters()):
             raise RunDiverged(f"the weights were no longer finite at step {self.history.step}")
 
-    def _is_due(self, every: int) -> bool:
-        return self.is_trained or self.history.step % every == 0
-
-    def _tracking_is_due(self) -> bool:
-        every = self.config.track_every or max(self.config.steps // _TRACKED_ENTRIES, 1)
-        return self.tracking is not None and self._is_due(every)
-
-    def _log_is_due(self) -> bool:
-        every = max(self.config.steps // _LOG_ENTRIES, 1)
-        return self._is_due(every) or self._tracking_is_due() or self.selection.is_due(self.history.step)
-
     def _log(self) -> None:
         history = self.history
         entry = LogEntry(history.step, sum(history.recent) / len(history.recent), self.config.rate_at(history.step - 1))
-        model = DecoderPredictor(self.trainer.decoder.eval(), self.trainer.scheme)
-        with self.trainer.task_lock:
-            if self.group.is_main and self.selection.is_due(history.step):
-                self.selection.compare(model, entry, history.log)
-            if self.group.is_main and self.tracking is not None and self._tracking_is_due():
-                for length in self.tracking.lengths:
-                    with suppress(OutOfRangeError):  # a length that the model cannot read gets no score
-                        entry.scores[str(length)] = self.tracking.quick_score(model, length)
+        if self.group.is_main:
+            model = DecoderPredictor(self.trainer.decoder.eval(), self.trainer.scheme)
+            with self.trainer.task_lock:
+                self.scorer.score(model, entry, history.log)
         history.log.append(entry)
         history.recent.clear()
         if self.board is not None:

@@ -1,10 +1,11 @@
 """Scores a model during training: to select its best weights (`train.select`), and for curves (`track_lengths`)."""
 
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
-from lengthgen.errors import InputError
+from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator, evaluator_for
 from lengthgen.metrics import METRICS
 from lengthgen.store.run_records import LogEntry
@@ -12,6 +13,7 @@ from lengthgen.tasks import DataSource
 from lengthgen.training.config import TrainConfig
 
 _COMPARISONS = 50
+_TRACKED_ENTRIES = 20
 
 
 def selection_evaluator(task: DataSource, config: TrainConfig) -> Evaluator | None:
@@ -36,31 +38,39 @@ def _evaluator(task: DataSource, key: str, **options: Any) -> Evaluator:
         raise InputError(error.reason, key) from None  # the error names a key of [eval], which the user never wrote
 
 
-class Selection:
-    """Compares a model with its best earlier weights now and then. `best` holds those, and is empty at first."""
+class TrainingScorer:
+    """Scores a model now and then. `best` holds the best weights so far, and is empty without `train.select`."""
 
     def __init__(self, task: DataSource, config: TrainConfig, best: dict[str, Tensor]) -> None:
         self.config = config
         self.best = best
-        self.evaluator = selection_evaluator(task, config)
+        self.validation = selection_evaluator(task, config)
+        self.tracking = tracking_evaluator(task, config)
+
+    def _selects_at(self, step: int) -> bool:
+        return self.config.select is not None and self.config.is_due(step, _COMPARISONS, self.config.select.every)
+
+    def _tracks_at(self, step: int) -> bool:
+        return self.tracking is not None and self.config.is_due(step, _TRACKED_ENTRIES, self.config.track_every)
 
     def is_due(self, step: int) -> bool:
-        if self.config.select is None:
-            return False
-        every = self.config.select.every or max(self.config.steps // _COMPARISONS, 1)
-        return step == self.config.steps or step % every == 0
+        return self._selects_at(step) or self._tracks_at(step)
 
-    def compare(self, model: DecoderPredictor, entry: LogEntry, log: list[LogEntry]) -> None:
-        """Measure the model into `entry`, and keep its weights unless an entry of the `log` was better."""
-        assert self.evaluator is not None
-        entry.validation = self.evaluator.score_and_loss(model, self.evaluator.lengths[0])
-        if all(self._rank(entry) <= self._rank(earlier) for earlier in log if earlier.kept):
-            entry.kept = True
-            self.best = {name: value.detach().cpu().clone() for name, value in model.decoder.state_dict().items()}
+    def score(self, model: DecoderPredictor, entry: LogEntry, log: list[LogEntry]) -> None:
+        """Add the scores that are due to `entry`, and select the weights unless an entry of `log` was better."""
+        if self.validation is not None and self._selects_at(entry.step):
+            entry.validation = self.validation.score_and_loss(model, self.validation.lengths[0])
+            if all(self._rank(entry) <= self._rank(earlier) for earlier in log if earlier.kept):
+                entry.kept = True
+                self.best = {name: value.detach().cpu().clone() for name, value in model.decoder.state_dict().items()}
+        if self.tracking is not None and self._tracks_at(entry.step):
+            for length in self.tracking.lengths:
+                with suppress(OutOfRangeError):  # a length that the model cannot read gets no score
+                    entry.scores[str(length)] = self.tracking.quick_score(model, length)
 
     def _rank(self, entry: LogEntry) -> tuple[float, float]:
         """The key by which entries are compared. Lower is better."""
-        assert entry.validation is not None and self.config.select is not None and self.evaluator is not None
+        assert entry.validation is not None and self.config.select is not None and self.validation is not None
         score, loss = entry.validation
-        by_score = self.config.select.by == "score" and METRICS[self.evaluator.metric].bounded
+        by_score = self.config.select.by == "score" and METRICS[self.validation.metric].bounded
         return (-score, loss) if by_score else (0, loss)

@@ -179,5 +179,4 @@ def _chunk(x: Tensor | None, run: int, runs: int) -> Tensor | None:
 
 
 def _join_noise(of_runs: Sequence[Noise]) -> Noise:
-    by_field = zip(*of_runs, strict=True)
-    return Noise(*(None if factors[0] is None else torch.cat(factors) for factors in by_field))
+    return Noise(*(None if factors[0] is None else torch.cat(factors) for factors in zip(*of_runs, strict=True)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from threading import Lock
 from typing import TypeVar
@@ -36,6 +37,7 @@ class SummedLoss(nn.Module):
         return cross_entropy(self.decoder.head(x).float(), batch.following[batch.scored], reduction="sum")
 
 
+@dataclass(eq=False, repr=False)
 class Trainer:
     """Draws each step's batch, and updates a decoder's weights on it.
 
@@ -43,34 +45,26 @@ class Trainer:
     `StaticStep` is the other way to take the same step.
     """
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        task: DataSource,
-        scheme: IdScheme,
-        config: TrainConfig,
-        init_seed: int,
-        data_seed: int,
-        group: DistributedGroup | None = None,
-    ) -> None:
-        self.decoder = decoder
-        self.task = task
-        self.scheme = scheme
-        self.config = config
-        self.init_seed = init_seed
-        self.data_seed = data_seed
-        self.group = group or DistributedGroup()
-        self.optimizer = _make_optimizer(decoder, config)
-        self.device = decoder.head.weight.device
+    decoder: Decoder
+    task: DataSource
+    scheme: IdScheme
+    config: TrainConfig
+    init_seed: int
+    data_seed: int
+    group: DistributedGroup
+
+    def __post_init__(self) -> None:
+        self.optimizer = _make_optimizer(self.decoder, self.config)
+        self.device = self.decoder.head.weight.device
         self.prefers_packing = self.device.type in ("cpu", "mps")
         """Whether skipping padding pays on this device. On CUDA, shapes that depend on the batch force a wait."""
         self.earlier_steps = 0
         """The steps of the run that this run starts from, whose examples are not drawn again."""
         self.task_lock = Lock()
         """Held while the task is in use, since another thread may make batches ahead."""
-        self._shorter_task = lru_cache(maxsize=1)(task.up_to)
+        self._shorter_task = lru_cache(maxsize=1)(self.task.up_to)
         has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.autocast = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
+        self.autocast = self.config.precision == "bf16" or (self.config.precision == "auto" and has_bf16)
 
     @cached_property
     def loss(self) -> nn.Module:

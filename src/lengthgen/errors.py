@@ -19,10 +19,6 @@ class OutOfRangeError(InputError):
     """An error for an input that needs IDs that the method does not have, such as rows past a learned table."""
 
 
-class DifferentStudyError(InputError):
-    """An error for a study whose folder holds runs that were trained in another way."""
-
-
 class HiddenKeyError(InputError):
     """An error for a hook through which a key that the pattern hides would change the output."""
 

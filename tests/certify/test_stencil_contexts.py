@@ -7,7 +7,7 @@ import torch
 
 import lengthgen as lg
 from lengthgen.certify.conditions import check_conditions
-from lengthgen.certify.stencil_contexts import StencilContexts
+from lengthgen.certify.contexts import StencilContexts
 from lengthgen.tasks.long_multiplication import MultiplicationRule
 from tests.support import formulas
 from tests.support.commands import command

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from lengthgen.certify.window_contexts import Context, ContextWindow, contexts_of, enumerate_contexts
+from lengthgen.certify.contexts import ColumnContexts
+from lengthgen.certify.window_search import Context, enumerate_contexts
+from lengthgen.patterns import IdWindowPattern
 from lengthgen.tasks import TASKS, Size
 from tests.support import formulas
 
@@ -22,6 +24,10 @@ TASK_OPTIONS = {
 
 def make(kind):
     return TASKS.choose({"kind": kind, **TASK_OPTIONS[kind]}).build()
+
+
+def id_window(behind, ahead, sinks):
+    return IdWindowPattern.Config(behind=behind, ahead=ahead, sinks=sinks)
 
 
 def masked_contexts(task, example, window):
@@ -45,33 +51,34 @@ def adversarial(kind, rng):
 @pytest.mark.parametrize(
     ("kind", "window"),
     [
-        ("addition", ContextWindow(0, 1, 1)),
-        ("addition", ContextWindow(1, 0, 0)),
-        ("multiplication", ContextWindow(0, 1, 2)),
-        ("multiplication", ContextWindow(1, 1, 1)),
-        ("copy", ContextWindow(0, 1, 1)),
-        ("copy", ContextWindow(0, 0, 1)),
-        ("reverse", ContextWindow(1, 0, 1)),
-        ("reverse", ContextWindow(2, 1, 0)),
-        ("parity", ContextWindow(0, 1, 1)),
-        ("parity", ContextWindow(3, 3, 0)),
+        ("addition", id_window(0, 1, 1)),
+        ("addition", id_window(1, 0, 0)),
+        ("multiplication", id_window(0, 1, 2)),
+        ("multiplication", id_window(1, 1, 1)),
+        ("copy", id_window(0, 1, 1)),
+        ("copy", id_window(0, 0, 1)),
+        ("reverse", id_window(1, 0, 1)),
+        ("reverse", id_window(2, 1, 0)),
+        ("parity", id_window(0, 1, 1)),
+        ("parity", id_window(3, 3, 0)),
     ],
     ids=str,
 )
 def test_the_enumeration_holds_every_context_met(kind, window):
     task, rng = make(kind), np.random.default_rng(0)
     known = set(enumerate_contexts(task.columns(), window))
+    space = ColumnContexts(task, task.columns(), window)
     for example in map(task.pose, adversarial(kind, random.Random(0))):
         contexts = list(masked_contexts(task, example, window))
         assert set(contexts) <= known
-        assert contexts == list(contexts_of(task, example, window))
+        assert contexts == space.read(example)
     for hard in (False, True):
         batch = task.test_batch(rng, 4, Size(5000), hard)
-        assert {context for row in range(4) for context in contexts_of(task, batch[row : row + 1], window)} <= known
+        assert {context for row in range(4) for context in space.read(batch[row : row + 1])} <= known
 
 
 def test_the_enumeration_holds_nothing_else():
-    task, window = make("parity"), ContextWindow(1, 2, 0)
+    task, window = make("parity"), id_window(1, 2, 0)
     problems = ["".join(bits) for n in range(1, 9) for bits in product("01", repeat=n)]
     met = {context for problem in problems for context in masked_contexts(task, task.pose(problem), window)}
     assert met == set(enumerate_contexts(task.columns(), window))

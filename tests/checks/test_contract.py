@@ -27,7 +27,7 @@ def test_the_cases_cover_every_kind():
 @pytest.mark.parametrize("case", formulas.CASES)
 def test_the_contract_holds(case, device):
     encoding = build_case(case)
-    assert contract_faults(encoding, suited_patterns(encoding), device) == []
+    assert contract_faults(encoding, suited_patterns(encoding), device) == {}
 
 
 FAULTY = """

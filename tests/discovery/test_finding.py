@@ -34,14 +34,14 @@ def assert_generalizes(rule, task):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_the_found_rule_holds_at_any_length(task, count, taps):
-    found = find(draw(task, count)).fit
+    found = find(draw(task, count))
     assert (len(found.rule.alignment.taps), found.exceptions) == (taps, [])
     assert_generalizes(found.rule, task)
 
 
 @pytest.mark.parametrize("task", [rules.ligature, rules.half])
 def test_a_rare_case_is_not_taken_for_a_mistake(task):
-    assert find(draw(task, 4000)).fit.exceptions == []
+    assert find(draw(task, 4000)).exceptions == []
 
 
 def test_a_rule_that_the_longest_pairs_break_is_none():
@@ -68,13 +68,13 @@ def of_one_length():
 
 
 def test_taps_that_span_more_than_any_pair_promise_nothing():
-    found, evidence = find(of_one_length())
-    assert (follow(found.rule, "abcde" * 9), found.coverage.chance(1000, inferring=True)) == (None, 1)
-    assert any("all pairs have one length" in note for note in explanation.notes(found, evidence))
+    found = find(of_one_length())
+    assert (follow(found.rule, "abcde" * 9), found.chance(1000, inferring=True)) == (None, 1)
+    assert any("all pairs have one length" in note for note in explanation.notes(found))
 
 
 def test_a_field_of_one_size_grows_if_it_is_as_long_as_any():
-    rule = find(draw(rules.difference_of_wide_numbers, 5000)).fit.rule
+    rule = find(draw(rules.difference_of_wide_numbers, 5000)).rule
     prompt, answer = rules.difference_of_wide_numbers(random.Random(1), 40)
     assert (rule.limits, follow(rule, prompt)) == ((None, None), answer)
 
@@ -82,14 +82,14 @@ def test_a_field_of_one_size_grows_if_it_is_as_long_as_any():
 def test_neither_order_nor_copies_change_the_rule():
     pairs = draw(rules.running_parity, 300)
     one, other = find(pairs), find(pairs[::-1] + pairs[:50])
-    assert one.fit.rule == other.fit.rule
+    assert one.rule == other.rule
     assert [case.fields for case in one.evidence.held_out] == [case.fields for case in other.evidence.held_out]
 
 
 def test_the_longest_pairs_are_kept_from_the_search():
-    found, evidence = find(draw(rules.reverse, 600))
+    found = find(draw(rules.reverse, 600))
     used = {reading.case.pair.prompt for reading in found.readings}
-    tested = {length: {case.pair.prompt for case in cases} for length, cases in evidence.tests.items()}
+    tested = {length: {case.pair.prompt for case in cases} for length, cases in found.evidence.tests.items()}
     assert (max(map(len, used)), {length: set(map(len, own)) for length, own in tested.items()}) == (
         9,
         {9: {9}, 10: {10}},
@@ -104,7 +104,7 @@ def test_wrong_pairs_are_named_and_hide_no_rule(wrong):
     for line in lines:
         prompt, answer = pairs[line - 1]
         pairs[line - 1] = prompt, answer[0] + str((int(answer[1]) + 1) % 3) + answer[2:]
-    found = find(pairs).fit
+    found = find(pairs)
     assert sorted(line for pair in found.exceptions for line in pair.lines) == lines
     assert_generalizes(found.rule, rules.ternary_sum)
 
@@ -112,7 +112,7 @@ def test_wrong_pairs_are_named_and_hide_no_rule(wrong):
 def test_a_prompt_of_another_form_is_named_too():
     pairs = draw(rules.quotient, 2000)
     pairs[40] = "what is 12 by 2?", "3"
-    assert [pair.lines for pair in find(pairs).fit.exceptions] == [(41,)]
+    assert [pair.lines for pair in find(pairs).exceptions] == [(41,)]
 
 
 def test_sorting_has_no_rule():
@@ -121,11 +121,12 @@ def test_sorting_has_no_rule():
 
 
 def test_a_conflict_is_one_context_with_two_characters():
-    found, evidence = find(draw(rules.running_parity, 200))
+    found = find(draw(rules.running_parity, 200))
     alignment = found.rule.alignment
-    assert find_conflict(evidence.cases, alignment) is None
+    assert find_conflict(found.evidence.cases, alignment) == []
     blind = type(alignment)(alignment.form, alignment.taps[1:])  # it no longer sees the parity so far
-    context, sides = find_conflict(evidence.cases, blind)
+    sides = find_conflict(found.evidence.cases, blind)
+    (context,) = {reading.contexts[place] for reading, place in sides}
     assert [reading.case.pair.prompt[place] for reading, place in sides] == [context, context]
     assert {reading.case.pair.answer[place] for reading, place in sides} == {"0", "1"}
 
@@ -149,7 +150,7 @@ def test_too_few_pairs_are_not_taken_for_no_rule(pairs):
 @pytest.fixture(scope="module")
 def sparse():
     """Enough pairs to find the rule, and too few to show all its contexts."""
-    return find(draw(rules.difference_of_wide_numbers, 2500, seed=2)).fit
+    return find(draw(rules.difference_of_wide_numbers, 2500, seed=2))
 
 
 def test_inferred_contexts_agree_with_arithmetic(sparse):
@@ -170,20 +171,20 @@ def test_the_chance_of_a_new_context_is_near_its_frequency(sparse):
         written = rule.alignment.form.write(answer, rule.length(fields := rule.fields_of(prompt)))
         new.append(not shown.keys() >= set(rule.alignment.contexts(fields, written)))
     assert 0.2 < sum(new) / len(new) < 0.9
-    assert sparse.coverage.chance(15) == pytest.approx(sum(new) / len(new), abs=0.06)
+    assert sparse.chance(15) == pytest.approx(sum(new) / len(new), abs=0.06)
 
 
 @pytest.fixture
 def few_questions(monkeypatch):
     monkeypatch.setattr("lengthgen.discovery.finding._ENOUGH_PAIRS", 2500)
-    monkeypatch.setattr("lengthgen.discovery.finding._DRAWN", 3000)
+    monkeypatch.setattr("lengthgen.discovery.oracle._DRAWN", 3000)
     monkeypatch.setattr("lengthgen.discovery.finding._LONG_TESTS", 5)
 
 
 def test_an_oracle_corrects_a_rule_that_fits_only_short_prompts(few_questions):
     pairs = of_one_length()
     pairs[7] = pairs[7][0], "aaaaa"
-    found = find(pairs, rules.swap_ends).fit
+    found = find(pairs, rules.swap_ends)
     assert (follow(found.rule, "abcde" * 9), [pair.lines for pair in found.exceptions]) == (
         rules.swap_ends("abcde" * 9),
         [(8,)],
@@ -196,9 +197,9 @@ def test_a_rule_that_the_oracles_long_tests_refute_is_none(few_questions):
 
 
 def test_an_oracle_fills_the_gaps_and_gives_long_tests(few_questions):
-    found, evidence = find(draw(rules.ternary_sum, 40), rules.add_ternary)
+    found = find(draw(rules.ternary_sum, 40), rules.add_ternary)
     assert_generalizes(found.rule, rules.ternary_sum)
-    long = evidence.tests[explanation.LONG]
+    long = found.evidence.tests[explanation.LONG]
     assert [(case.length, case.pair.answer) for case in long] == [
         (1000, rules.add_ternary(c.pair.prompt)) for c in long
     ]

@@ -133,7 +133,7 @@ def test_a_failure_has_its_exit_code_and_writes_nothing(tmp_path, task, count, m
 
 
 def test_an_oracle_in_a_file_tests_at_1000(tmp_path, monkeypatch):
-    monkeypatch.setattr("lengthgen.discovery.finding._DRAWN", 500)
+    monkeypatch.setattr("lengthgen.discovery.oracle._DRAWN", 500)
     write_pairs(tmp_path / "pairs.jsonl", draw(rules.reverse, 100))
     (tmp_path / "truth.py").write_text("def flip(prompt):\n    return prompt[::-1]\n")
     assert discover(tmp_path, "train.steps=150", "eval.examples=4", "--oracle", f"{tmp_path}/truth.py:flip").code == 0

@@ -1,6 +1,6 @@
 """Which files count as a plug-in's inputs."""
 
-from lengthgen.plugins import import_plugin
+from lengthgen.plugins.loading import import_plugin
 
 INNER = """
 import pathlib

@@ -5,7 +5,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lengthgen.certify.rule_contexts import RuleContexts
+from lengthgen.certify.contexts import RuleContexts
 from lengthgen.tasks import RuleTask
 from lengthgen.tasks.rule import ANSWER, BLANK, Alignment, AnswerForm, Cutter, Rule, RuleFile, Tap, Template
 from tests.support.tasks import make_task
@@ -38,7 +38,7 @@ def test_a_whole_example_and_its_fragments_show_the_model_the_same(taps, prompt,
     template = Template(Cutter(",", trims=True), (None, ",", None), ("", ",", ""))
     task = RuleTask(RuleTask.Config(path="rule.json"))
     task.symbols, task.rule = LETTERS, Rule(template, alignment, (LETTERS,) * 2, (None,) * 2, 0, shown, "")
-    space = RuleContexts(task)
+    space = RuleContexts(task, task.offsets)
     whole = space.read(task.example_of(prompt, written))
     assert ["".join(seen or BLANK for seen in context.seen) for context in whole] == contexts
     assert [context.expected for context in whole] == [*written, "<s>"]

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from lengthgen.certify.conditions import check_conditions
-from lengthgen.certify.contexts import ContextSpace
-from lengthgen.certify.rule_contexts import RuleContexts
+from lengthgen.certify.contexts import ContextSpace, RuleContexts
 from lengthgen.errors import InputError, shorten
 from lengthgen.evaluation.predictor import DecoderPredictor, decode
 from lengthgen.ids import IdScheme

@@ -10,10 +10,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from lengthgen.attention import Encoding, Weighting
-from lengthgen.certify.contexts import ContextSpace
-from lengthgen.certify.rule_contexts import RuleContexts
-from lengthgen.certify.stencil_contexts import StencilContexts, StencilReader
-from lengthgen.certify.window_contexts import ColumnContexts, ContextWindow
+from lengthgen.certify.contexts import ColumnContexts, ContextSpace, RuleContexts, StencilContexts, StencilReader
 from lengthgen.config.registry import built_in_kind
 from lengthgen.encodings.offset_table import OffsetTable
 from lengthgen.errors import InputError
@@ -32,17 +29,8 @@ _TOKENWISE_OPTIONS = {
     *("tie_head", "scale_head", "init_std"),
 }
 """The `[model]` keys that may have any value. `layers` must be 1, and any other key must have its default."""
-_KNOWN_MODULES = {
-    Decoder,
-    TransformerBlock,
-    TiedHead,
-    nn.ModuleList,
-    nn.Embedding,
-    nn.Linear,
-    nn.RMSNorm,
-    nn.LayerNorm,
-    nn.Identity,
-}
+_TORCH_MODULES = {nn.ModuleList, nn.Embedding, nn.Linear, nn.RMSNorm, nn.LayerNorm, nn.Identity}
+_KNOWN_MODULES = {Decoder, TransformerBlock, TiedHead, *_TORCH_MODULES}
 """The exact classes that a model may consist of, its encodings apart. In these, only attention mixes tokens."""
 _KNOWN_CHOICES = {"training", "config", "patterns", "chains"}
 """The attributes of a `Decoder` that the conditions account for."""
@@ -65,14 +53,13 @@ def check_conditions(decoder: Decoder, scheme: IdScheme, task: DataSource) -> Co
     assert isinstance(task, Task)
     machine = task.columns()
     assert machine is not None
-    window = decoder.patterns[0].config
-    return ColumnContexts(task, machine, ContextWindow(window.behind, window.ahead, window.sinks))
+    return ColumnContexts(task, machine, decoder.patterns[0].config)
 
 
 def _declared_stencil(task: DataSource) -> StencilReader | None:
     """The contexts that a task declares under a stencil of its own, if it has one."""
     if isinstance(task, RuleTask):
-        return RuleContexts(task)
+        return RuleContexts(task, task.offsets)
     if not isinstance(task, Task):
         return None
     rule = task._stencil_rule()
@@ -123,20 +110,18 @@ def _model_faults(decoder: Decoder) -> Iterator[str]:
         yield f"it has parts that are not known to keep a context local ({', '.join(sorted(unknown))})"
 
 
-def _reads_rows(part: Encoding) -> bool:
-    return isinstance(part, Weighting) or part.uses("rescore_rows") or part.uses("_products")
-
-
 def _names(parts: list[Encoding]) -> str:
     return ", ".join(dict.fromkeys(type(part).__name__ for part in parts))
 
 
 def _position_faults(decoder: Decoder, scheme: IdScheme) -> Iterator[str]:
     parts = _encodings(decoder)
-    unbounded = [part for part in parts if not (part.length_free or _reads_rows(part))]
+    row_readers = [
+        part for part in parts if isinstance(part, Weighting) or part.uses("rescore_rows") or part.uses("_products")
+    ]
+    unbounded = [part for part in parts if not part.length_free and part not in row_readers]
     if unbounded:
         yield f'its encoding ({_names(unbounded)}) sees the position or the distance to BOS; use "offset-table"'
-    row_readers = [part for part in parts if _reads_rows(part)]
     if row_readers:
         yield f"its scores or weights depend on a whole row of keys ({_names(row_readers)})"
     if type(scheme) is not CoupledIds or not scheme.keeps_places():

@@ -14,8 +14,8 @@ from torch import Tensor
 from lengthgen.attention import Cache, Encoding, Pattern, Shape, attend_layer, plan_attention
 from lengthgen.attention.backends.tiled.tiles import Tiling
 from lengthgen.attention.hooks import pattern_conflict
-from lengthgen.checks.results import Fault, Violation
-from lengthgen.errors import OutOfRangeError, describe
+from lengthgen.checks import Faults, Violation, reason_for
+from lengthgen.errors import OutOfRangeError
 from lengthgen.patterns import PATTERNS
 
 SHAPE = Shape(heads=4, head_dim=8, width=32, layers=2)
@@ -229,10 +229,9 @@ CHECKS: dict[str, Callable[[_Harness], None]] = {
 }
 
 
-def suited_patterns(encoding: Encoding, patterns: dict[str, Pattern] | None = None) -> dict[str, Pattern]:
-    """The patterns, by default `CHECKED_PATTERNS`, under which an encoding can be used."""
-    if patterns is None:
-        patterns = {name: PATTERNS.choose(table).build() for name, table in CHECKED_PATTERNS.items()}
+def suited_patterns(encoding: Encoding, tables: dict[str, dict[str, Any]] = CHECKED_PATTERNS) -> dict[str, Pattern]:
+    """Build those of the patterns under which an encoding can be used."""
+    patterns = {name: PATTERNS.choose(table).build() for name, table in tables.items()}
     return {
         name: pattern
         for name, pattern in patterns.items()
@@ -241,15 +240,16 @@ def suited_patterns(encoding: Encoding, patterns: dict[str, Pattern] | None = No
 
 
 @torch.no_grad()
-def contract_faults(encoding: Encoding, patterns: dict[str, Pattern], device: str = "cpu") -> list[Fault]:
-    """Run every check on an encoding or a weighting under each pattern, and return the faults."""
-    faults = []
+def contract_faults(encoding: Encoding, patterns: dict[str, Pattern], device: str = "cpu") -> Faults:
+    """Run every check on an encoding or a weighting under each pattern."""
+    faults = {}
     for name, check in CHECKS.items():
+        reasons = {}
         for pattern_name, pattern in patterns.items():
             try:
                 check(_Harness(encoding, pattern, device))
-            except Violation as violation:
-                faults.append(Fault(name, str(violation), pattern_name))
-            except Exception as error:  # a user's hook may raise anything
-                faults.append(Fault(name, f"it raised {describe(error)}", pattern_name))
+            except Exception as error:
+                reasons[pattern_name] = reason_for(error)
+        if reasons:
+            faults[name] = f"{next(iter(reasons.values()))}; under {', '.join(reasons)}"
     return faults

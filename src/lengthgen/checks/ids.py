@@ -9,7 +9,7 @@ from itertools import cycle
 
 import numpy as np
 
-from lengthgen.checks.results import Fault, Violation
+from lengthgen.checks import Faults, Violation
 from lengthgen.ids import IdScheme, InputBounds, TokenLayout
 from lengthgen.tasks import Sequences
 
@@ -74,8 +74,8 @@ def _check_declarations(numberer: _Numberer, layout: TokenLayout, bounds: InputB
 ID_CHECKS = {"state": _check_state, "causality": _check_causality, "declarations": _check_declarations}
 
 
-def id_faults(scheme: IdScheme, examples: Sequences, bounds: InputBounds) -> list[Fault]:
-    """Return one fault for each check that fails, in training or in testing. `bounds` are those of the examples."""
+def id_faults(scheme: IdScheme, examples: Sequences, bounds: InputBounds) -> Faults:
+    """Run every check, as in training and as in testing. `bounds` are those of the examples."""
     layout = examples.layout()
     faults = {}
     for training in (True, False):
@@ -83,8 +83,8 @@ def id_faults(scheme: IdScheme, examples: Sequences, bounds: InputBounds) -> lis
             try:
                 check(_Numberer(scheme, training), layout, bounds)
             except Violation as violation:
-                faults[name] = Fault(name, str(violation))
-    return list(faults.values())
+                faults[name] = str(violation)
+    return faults
 
 
 def id_warnings(scheme: IdScheme, example: Sequences) -> list[str]:

@@ -1,22 +1,22 @@
 """Checks one class of any family by itself, for `lengthgen check`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lengthgen.attention import Encoding, Pattern
+from lengthgen.attention import Encoding
+from lengthgen.checks import Faults, reason_for
 from lengthgen.checks.contract import CHECKED_PATTERNS, CHECKS, SHAPE, contract_faults, suited_patterns
 from lengthgen.checks.ids import ID_CHECKS, id_faults, id_warnings
 from lengthgen.checks.model import MODEL_CHECKS, check_decoder, disturb
-from lengthgen.checks.results import Fault
 from lengthgen.config.registry import Registry, import_named, user_file
 from lengthgen.config.spec import StudySizes
 from lengthgen.devices import seeded
 from lengthgen.encodings import ENCODINGS, build_encoding, encoding
-from lengthgen.errors import InputError, describe, suggest, under
+from lengthgen.errors import InputError, suggest, under
 from lengthgen.ids import IDS
 from lengthgen.methods.method import Method
 from lengthgen.model.custom import BLOCKS, MODELS
@@ -36,17 +36,9 @@ class KindReport:
 
     requirements: dict[str, str]
     """What each check requires, by the check's name."""
-    faults: list[Fault]
+    faults: Faults
     note: str
     warnings: list[str] = field(default_factory=list)
-
-    def failure(self, check: str) -> str | None:
-        """Say why a check failed, and under which patterns. None if it passed."""
-        faults = [fault for fault in self.faults if fault.check == check]
-        if not faults:
-            return None
-        patterns = ", ".join(fault.pattern for fault in faults if fault.pattern)
-        return f"{faults[0].reason}; under {patterns}" if patterns else faults[0].reason
 
 
 def check_kind(table: dict[str, Any], pattern: Any, device: str) -> KindReport:
@@ -56,7 +48,9 @@ def check_kind(table: dict[str, Any], pattern: Any, device: str) -> KindReport:
         raise InputError("is for an encoding, a weighting, a block or a model", "--pattern")
     with seeded(0):
         if family is PATTERNS:
-            return _check_pattern(table, device)
+            # A rotation and a bias, since a pattern's distances reach the two in different ways.
+            built = encoding(["rope", "t5"], heads=SHAPE.heads, head_dim=SHAPE.head_dim)
+            return _check_contract(built, {table["kind"]: PATTERNS.choose(table).fill(_SIZES).dump()}, device)
         if family is IDS:
             return _check_ids(table)
         if family is TASKS:
@@ -65,8 +59,8 @@ def check_kind(table: dict[str, Any], pattern: Any, device: str) -> KindReport:
             return _check_model({"block": table}, pattern, device)
         if family is MODELS:
             return _check_model(table, pattern, device)
-        patterns = {name: PATTERNS.choose(each).build() for name, each in _pattern_tables(pattern).items()}
-        return _check_contract(build_encoding(family.choose(table), SHAPE), patterns, device)
+        tables = _pattern_tables(pattern)
+        return _check_contract(build_encoding(family.choose(table), SHAPE), tables, device)
 
 
 def _family_of(kind: str) -> Registry[Any]:
@@ -103,19 +97,12 @@ def _requirements(checks: Mapping[str, object]) -> dict[str, str]:
     return {name: str(check.__doc__) for name, check in checks.items()}
 
 
-def _check_contract(built: Encoding, patterns: dict[str, Pattern], device: str) -> KindReport:
-    patterns = suited_patterns(built, patterns)
+def _check_contract(built: Encoding, tables: dict[str, dict[str, Any]], device: str) -> KindReport:
+    patterns = suited_patterns(built, tables)
     if not patterns:
         raise InputError("does not suit this encoding", "--pattern")
     faults = contract_faults(built, patterns, device)
     return KindReport(_requirements(CHECKS), faults, f"Patterns: {', '.join(patterns)}.")
-
-
-def _check_pattern(table: dict[str, Any], device: str) -> KindReport:
-    # A rotation and a bias, since a pattern's distances reach the two in different ways.
-    built = encoding(["rope", "t5"], heads=SHAPE.heads, head_dim=SHAPE.head_dim)
-    pattern = PATTERNS.choose(table).fill(_SIZES).build()
-    return _check_contract(built, {table["kind"]: pattern}, device)
 
 
 def _check_ids(table: dict[str, Any]) -> KindReport:
@@ -125,9 +112,8 @@ def _check_ids(table: dict[str, Any]) -> KindReport:
     choice = IDS.choose(table)
     scheme = choice.cls(choice.build().settle(bounds, bounds))
     faults = id_faults(scheme, examples, bounds)
-    return KindReport(
-        _requirements(ID_CHECKS), faults, "On sums of up to 10 digits.", id_warnings(scheme, examples[:1])
-    )
+    warnings = id_warnings(scheme, examples[:1])
+    return KindReport(_requirements(ID_CHECKS), faults, "On sums of up to 10 digits.", warnings)
 
 
 def _check_task(table: dict[str, Any]) -> KindReport:
@@ -138,9 +124,9 @@ def _check_task(table: dict[str, Any]) -> KindReport:
     longest = 2 * task.config.train_length
     try:
         reason = ". ".join(task.data_warnings(longest, coupled=bool(task.footprint(None).places)))
-    except Exception as error:  # a user's task may raise anything
-        reason = f"it raised {describe(error)}"
-    faults = [Fault("examples", reason)] if reason else []
+    except Exception as error:
+        reason = reason_for(error)
+    faults = {"examples": reason} if reason else {}
     required = "They are well formed, come from `rng` alone, grow with the length, and keep their answers."
     return KindReport({"examples": required}, faults, f"Up to length {longest}.")
 
@@ -148,25 +134,23 @@ def _check_task(table: dict[str, Any]) -> KindReport:
 def _check_model(model: dict[str, Any], pattern: Any, device: str) -> KindReport:
     """Check a user's block or model. `model` is the [model] table that names it."""
     (pattern_table,) = _pattern_tables(pattern or "causal").values()
-    method = {
-        "task": {"kind": "addition", "train_length": 45},
-        "model": {"heads": SHAPE.heads, "width": SHAPE.width} | model,
-        "pattern": pattern_table,
-    }
-    training = Method.read(method, Path())
-    task = training.task.build()
-    training = training.settle(task.footprint(None), task.footprint(None))
+    sizes = {"heads": SHAPE.heads, "width": SHAPE.width}
+    table = {"task": {"kind": "addition", "train_length": 45}, "model": sizes | model, "pattern": pattern_table}
+    method = Method.read(table, Path())
+    task = method.task.build()
+    method = method.settle(task.footprint(None), task.footprint(None))
     rng = np.random.default_rng(0)
-    batch = task.training_batch(rng, 8).batch(training.ids.build(), rng, training=False)
-    faults: list[Fault] = []
+    batch = task.training_batch(rng, 8).batch(method.ids.build(), rng, training=False)
+    faults = {}
     for name in MODEL_CHECKS:  # one at a time, since `check_decoder` stops at the first fault
         try:
-            decoder = training.build(task.vocabulary).to(device)
-            blank = training.build(task.vocabulary).to(device)
+            decoder = method.build(task.vocabulary).to(device)
+            blank = method.build(task.vocabulary).to(device)
             disturb(decoder)
             found = check_decoder(decoder, task, [batch.to(decoder.head.weight.device)], blank, [name])
-        except Exception as error:  # a user's module may raise anything
-            found = [Fault(name, f"it raised {describe(error)}")]
-        # A fault such as "hidden keys" has no row of its own, so it is shown under the check that met it.
-        faults.extend(replace(fault, check=name) for fault in found)
+            # A fault such as "hidden keys" has no row of its own, so it is shown under the check that met it.
+            for reason in found.values():
+                faults[name] = reason
+        except Exception as error:
+            faults[name] = reason_for(error)
     return KindReport(_requirements(MODEL_CHECKS), faults, "In a small model, on sums of up to 45 digits.")

@@ -4,11 +4,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
+from lengthgen.checks import Faults
 from lengthgen.checks.ids import id_faults, id_warnings
 from lengthgen.checks.model import NOT_FINITE, check_decoder, disturb
-from lengthgen.checks.results import Fault, fault_message
 from lengthgen.devices import seeded
 from lengthgen.errors import InputError, OutOfRangeError, under
 from lengthgen.methods.method import Method
@@ -39,7 +38,7 @@ def check_ids(method: Method, task: DataSource) -> list[str]:
     with under("ids"):
         faults = id_faults(scheme, examples, bounds)
         if faults:
-            raise InputError(fault_message(method.ids.kind, faults[0]))
+            raise InputError(_message(method.ids.kind, faults))
         return id_warnings(scheme, examples[examples.real.sum(1).argmax(keepdims=True)])
 
 
@@ -48,9 +47,10 @@ def check_untrained(method: Method, task: DataSource) -> str:
     sizes = {key: min(getattr(method.model, key), most) for key, most in _SMALLER.items()}
     sizes["layers"] = method.model.layers if method.body else max(sizes["layers"], len(method.attention.per_layer))
     small = replace(method, model=method.model.model_copy(update=sizes))
-    faults = [] if method.body is None else _seeding_faults(small, task)
-    if faults:
-        return fault_message(users_parts(method), faults[0])
+    unseeded = [] if method.body is None else _unseeded_weights(small, task)
+    if unseeded:
+        reason = f"{unseeded[0]} starts at other values for the same seed. Draw it with torch's own generator."
+        return _message(users_parts(method), {"seeding": reason})
     variants = [method.test_attention]
     if method.attention != method.test_attention and any(choice.plugin for choice in method.model_choices()):
         variants.insert(0, method.attention)
@@ -58,22 +58,25 @@ def check_untrained(method: Method, task: DataSource) -> str:
         for attention in variants:
             faults = _model_faults(small, attention, task)
             if faults:
-                return fault_message(f'{users_parts(method)}, under the pattern "{attention.pattern.kind}",', faults[0])
+                return _message(f'{users_parts(method)}, under the pattern "{attention.pattern.kind}",', faults)
     return ""
 
 
-def _seeding_faults(method: Method, task: DataSource) -> list[Fault]:
-    def first_weights() -> dict[str, Tensor]:
-        with seeded(0):
-            return method.build(task.vocabulary).state_dict()
-
-    again = first_weights()
-    reason = "starts at other values for the same seed. Draw it with torch's own generator."
-    differing = [name for name, value in first_weights().items() if not value.equal(again[name])]
-    return [Fault("seeding", f"{name} {reason}") for name in differing]
+def _message(subject: str, faults: Faults) -> str:
+    """Tell the user of the first fault of `subject`, which names their class."""
+    check = next(iter(faults))
+    return f'{subject} fails the check "{check}": {faults[check]}'
 
 
-def _model_faults(method: Method, attention: AttentionChoices, task: DataSource) -> list[Fault]:
+def _unseeded_weights(method: Method, task: DataSource) -> list[str]:
+    with seeded(0):
+        first = method.build(task.vocabulary).state_dict()
+    with seeded(0):
+        second = method.build(task.vocabulary).state_dict()
+    return [name for name in second if not second[name].equal(first[name])]
+
+
+def _model_faults(method: Method, attention: AttentionChoices, task: DataSource) -> Faults:
     """Check with disturbed weights, since zeros hide faults. If a hook then overflows, check with the first weights."""
     for disturbed in (True, False):
         decoder = method.build(task.vocabulary, attention)
@@ -81,9 +84,9 @@ def _model_faults(method: Method, attention: AttentionChoices, task: DataSource)
         if disturbed:
             disturb(decoder)
         faults = check_decoder(decoder, task, _samples(method, task), blank)
-        if faults != [NOT_FINITE]:
+        if faults != NOT_FINITE:
             return faults
-    return []
+    return {}
 
 
 def check_trained(method: Method, task: DataSource, decoder: Decoder) -> None:
@@ -92,8 +95,8 @@ def check_trained(method: Method, task: DataSource, decoder: Decoder) -> None:
     with seeded(0, device):
         batches = [batch.to(device) for batch in _samples(method, task)]
         faults = check_decoder(decoder, task, batches)
-    if faults and faults != [NOT_FINITE]:
-        raise InputError(fault_message(f"with its trained weights, {users_parts(method)}", faults[0]))
+    if faults and faults != NOT_FINITE:
+        raise InputError(_message(f"with its trained weights, {users_parts(method)}", faults))
 
 
 def _samples(method: Method, task: DataSource) -> list[Batch]:

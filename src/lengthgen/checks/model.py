@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention import Weighting
-from lengthgen.checks.results import Fault, Violation
+from lengthgen.checks import Faults, Violation, reason_for
 from lengthgen.devices import rewinding
-from lengthgen.errors import HiddenKeyError, OutOfRangeError, describe, shorten
+from lengthgen.errors import HiddenKeyError, OutOfRangeError, shorten
 from lengthgen.model import Decoder
 from lengthgen.model.block import Packing
 from lengthgen.model.custom import CustomDecoder
 from lengthgen.tasks import Batch, DataSource, join_tokens
 
-NOT_FINITE = Fault("finite outputs", "its outputs are not finite")
+NOT_FINITE = {"finite outputs": "its outputs are not finite"}
 """No check can compare such outputs. Large weights cause them in a sound model too, so a caller may let them pass."""
 
 _CUTS = 4
@@ -224,8 +224,8 @@ def check_decoder(
     batches: list[Batch],
     blank: Decoder | None = None,
     checks: Iterable[str] = tuple(MODEL_CHECKS),
-) -> list[Fault]:
-    """Run the checks up to the first fault, which may be `NOT_FINITE`. Return that fault, or an empty list.
+) -> Faults:
+    """Run the checks up to the first fault, which may be `NOT_FINITE`.
 
     `blank` is the same model, built from other random numbers. It is given the weights, as a stored run would be.
     An exception in a plain full pass is the model's own failure and no verdict, so it is passed on as it is.
@@ -237,17 +237,15 @@ def check_decoder(
             if blank is not None:
                 blank.load_state_dict(decoder.state_dict())
             if not trial.outputs.isfinite().all():
-                return [NOT_FINITE]
+                return NOT_FINITE
             for check in checks:
                 MODEL_CHECKS[check](trial)
         except OutOfRangeError:  # the method has no IDs for inputs as long as these
             continue
         except HiddenKeyError as error:
-            return [Fault("hidden keys", str(error))]
-        except Violation as violation:
-            return [Fault(check, str(violation))]
+            return {"hidden keys": str(error)}
         except Exception as error:
-            if check in ("state", "reloading", "causality"):
+            if check in ("state", "reloading", "causality") and not isinstance(error, Violation):
                 raise
-            return [Fault(check, f"it raised {describe(error)}")]
-    return []
+            return {check: reason_for(error)}
+    return {}

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from lengthgen.cli import catalogue, discovery, probes, runs, studies
+from lengthgen.cli import catalogue, probes, runs, studies
 from lengthgen.errors import InputError
 from lengthgen.version import __version__
 
@@ -24,7 +24,7 @@ app = App(
 _COMMANDS = {
     "demo": studies.demo,
     "run": studies.run,
-    "discover": discovery.discover,
+    "discover": studies.discover,
     "status": studies.status,
     "report": studies.report,
     "eval": runs.evaluate,

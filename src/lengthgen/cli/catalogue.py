@@ -209,7 +209,7 @@ def check(kind: str, /, *options: str, pattern: str | None = None, device: str =
     found = check_kind(with_options(kind, options) | {"kind": kind}, chosen, find_devices(device)[0])
     rows = []
     for name, required in found.requirements.items():
-        failure = found.failure(name)
+        failure = found.faults.get(name)
         rows.append([name, "FAILED" if failure else "ok", shorten(failure or required, 400)])
     _show_words(kind, ["check", "result", ""], rows, found.note)
     for warning in found.warnings:

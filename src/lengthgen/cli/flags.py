@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from lengthgen.config.numerals import split_numbers
-from lengthgen.config.options import merge, read_override
+from lengthgen.config.options import merge, read_override, split_numbers
 from lengthgen.errors import InputError, under
 
 Device = Annotated[str, Parameter(help="auto, cpu, cuda, cuda:N or mps.")]

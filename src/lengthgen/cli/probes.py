@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from lengthgen.config.numerals import split_numbers
+from lengthgen.config.options import split_numbers
 from lengthgen.errors import under
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from lengthgen.cli.flags import Device, Jobs
 from lengthgen.cli.probes import show_probe
 from lengthgen.cli.terminal import StudyProgress, duration, say, show_table
-from lengthgen.errors import InputError
+from lengthgen.errors import InputError, NoRuleError
 from lengthgen.launch import choose_launcher, status_of
 from lengthgen.metrics import in_report_order
 from lengthgen.report.kit.tables import NOTHING, Table
@@ -93,6 +93,42 @@ def _split_names(methods: str | None, known: Container[str]) -> list[str] | None
     if methods is None:
         return None
     return [methods] if methods in known else [name.strip() for name in methods.split(",") if name.strip()]
+
+
+def discover(
+    pairs: Path,
+    /,
+    *overrides: str,
+    out: Path | None = None,
+    oracle: str | None = None,
+    prompt_field: str = "prompt",
+    answer_field: str = "answer",
+    jobs: Jobs = None,
+    device: Device = "auto",
+) -> int:
+    """Find which characters decide each character of your answers, and train a model that reads those.
+
+    Args:
+        pairs: A JSON Lines or CSV file of prompts and answers, such as 653 + 49 and 702.
+        overrides: KEY=VALUE, to change the study: seeds=5, train.steps=8000.
+        out: The study's folder. By default out/NAME, after the file.
+        oracle: FILE.py:FUNCTION, from a prompt to its answer. It fills the pairs' gaps, and tests at length 1,000.
+        prompt_field: The column or key of the prompt.
+        answer_field: The column or key of the answer.
+    """
+    from lengthgen.data.pair_files import Fields
+    from lengthgen.discovery.study import STUDY, prepare
+
+    out = (out or Path("out") / slug(pairs.stem)).expanduser()
+    try:
+        text, *notices = prepare(pairs, out, Fields(prompt_field, answer_field), oracle, overrides)
+    except NoRuleError as error:
+        print(error)
+        return 1
+    for notice in notices:
+        say(notice)
+    print(text, end="\n\n", flush=True)
+    return run(str(out / STUDY), *overrides, out=out, jobs=jobs, device=device)
 
 
 def status(folder: Path, /) -> None:

@@ -1,12 +1,12 @@
-"""Merges and walks nested tables of options, and reads `KEY=VALUE` overrides into them."""
+"""Reads, merges and walks nested tables of options, and refuses numbers that could be read in two ways."""
 
 import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
-from lengthgen.config.numerals import read_float, refuse_thousands
 from lengthgen.errors import InputError, shorten, suggest, under
 
 OptionTable = dict[str, Any]
@@ -18,6 +18,8 @@ _WITH_KIND = ("task", "ids", "encoding", "pattern", "weighting", "scaling", "mod
 _MOST_ITEMS = 100_000
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*){{{MOST_LEVELS}}}""")
 _NUMBER_LIST = re.compile(r"\[?\s*[0-9][0-9.ek_]*\s*(,\s*[0-9][0-9.ek_]*\s*)+\]?|\[[0-9.]+k\]")
+_GROUPED = re.compile(r"(?<![\w.])[0-9]{1,3}(?:,[0-9]{3})+(?![\w.])")
+_LEADING_ZERO = re.compile(r"(?<![\w.])([0-9]+)[, \u00a0\u202f]+(0[0-9]+)")
 _TOO_DEEP = f"keys and lists may be nested at most {MOST_LEVELS} deep"
 
 
@@ -26,7 +28,7 @@ def parse_toml(text: str) -> OptionTable:
     if _DEEP_KEY.search(text):  # tomllib's time grows with the square of a key's depth
         raise InputError(_TOO_DEEP)
     try:
-        return plain(tomllib.loads(text, parse_float=read_float))
+        return plain(tomllib.loads(text, parse_float=_read_float))
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
 
@@ -102,7 +104,7 @@ def read_override(text: str) -> OptionTable:
     value = match[2].strip()
     if re.fullmatch(r"[][0-9.ek_,\s]+", value):
         with under(".".join(key)):
-            refuse_thousands(value)
+            _refuse_thousands(value)
     if _NUMBER_LIST.fullmatch(value):  # TOML needs the brackets, and quotes around 4k
         value = "[" + re.sub(r"([0-9.]+k)", r'"\1"', value.strip("[]")) + "]"
     try:
@@ -129,3 +131,65 @@ def check_keys(table: Iterable[str], known: Sequence[str]) -> None:
     unknown = [key for key in table if key not in known]
     if unknown:
         raise InputError(f"unknown key. {suggest(unknown[0], known)}", unknown[0])
+
+
+class _PointedNumber(float):
+    """A number that was written like 10.000, which is ten to some people and ten thousand to others."""
+
+
+def _read_float(text: str) -> float:
+    """Read a TOML float, and mark it if its point may as well separate thousands."""
+    return _PointedNumber(text) if re.fullmatch(r"[1-9][0-9]{0,2}\.000", text) else float(text)
+
+
+def refuse_pointed(value: object) -> None:
+    """Refuse a value such as 10.000 where a whole number is wanted."""
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]+\.000\s*", value):
+        value = _read_float(value.strip())
+    if isinstance(value, _PointedNumber):
+        raise InputError(f"{value:.3f} could be {value:.0f} or {value * 1000:.0f}. Write the one that you mean.")
+
+
+def _refuse_thousands(text: str) -> None:
+    """Refuse a list of numbers in which a comma may as well separate thousands.
+
+    `100,200` is a list. `4,096` is not, since no number starts with a zero. `16,384` is unclear, since it is a usual
+    length, and brackets or a space after the comma make a list of it.
+    """
+    bracketed = re.fullmatch(r"\s*\[[^ ]*\]\s*", text)
+    for parts in _possible_thousands(text):
+        whole = int("".join(parts))
+        if any(part.startswith("0") for part in parts) or (_is_usual_length(whole) and not bracketed):
+            raise _two_readings(",".join(parts), str(whole), parts)
+    match = _LEADING_ZERO.search(text)
+    if match:
+        joined = f"0.{match[2]}" if match[1] == "0" else match[1] + match[2]
+        raise _two_readings(match[0], joined, [match[1], match[2]])
+
+
+def _possible_thousands(text: str) -> Iterator[list[str]]:
+    """Yield each run of three or two groups of digits that could be one number."""
+    for match in _GROUPED.finditer(text):
+        groups = match[0].split(",")
+        for start, size in product(range(len(groups)), (3, 2)):
+            if start + size <= len(groups) and not groups[start].startswith("0"):
+                yield groups[start : start + size]
+
+
+def _is_usual_length(number: int) -> bool:
+    """Whether a number from 1,024 up is a power of two times 1, 3 or 5, or is one of 1,500, 2,500, … 9,500."""
+    odd_part = number // (number & -number)
+    return number >= 1024 and (odd_part in (1, 3, 5) or number in range(1500, 10_000, 1000))
+
+
+def split_numbers(text: str) -> list[str]:
+    """Split a flag's list of numbers at its commas and spaces."""
+    _refuse_thousands(text)
+    return text.strip("[] ").replace(",", " ").split()
+
+
+def _two_readings(written: str, one: str, parts: list[str]) -> InputError:
+    several = [str(int(part)) for part in parts]
+    return InputError(
+        f'"{written}" could be the one number {one}, or {" and ".join(several)}. Write {one}, or [{",".join(several)}].'
+    )

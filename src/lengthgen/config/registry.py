@@ -1,6 +1,5 @@
 """Turns a kind's name, or a user's `file.py:Class`, and its options into a checked choice."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from lengthgen.config.spec import Spec, StudySizes
 from lengthgen.errors import InputError, shorten, suggest
-from lengthgen.plugins import Plugin, import_plugin
+from lengthgen.plugins.loading import Plugin, import_plugin
 
 T = TypeVar("T")
 _BUILT_IN: dict[type, str] = {}
@@ -120,13 +119,12 @@ def import_named(kind: str, folder: Path = Path(), files: Mapping[str, Path] | N
 def _find_class(plugin: Plugin, name: str, base: type) -> type:
     source = plugin.source
     names = vars(plugin.module)
-    classes = {key: value for key, value in names.items() if inspect.isclass(value)}
-    fitting = [key for key, cls in classes.items() if issubclass(cls, base) and cls is not base]
+    fitting = [key for key, cls in names.items() if isinstance(cls, type) and issubclass(cls, base) and cls is not base]
     if name not in names:
         raise InputError(f'{source.name} has no class "{name}". {suggest(name, fitting)}')
     if name not in fitting:
         raise InputError(f"{name} in {source.name} must be a subclass of lengthgen.{base.__name__}")
     cls = names[name]
-    if not (inspect.isclass(cls.Config) and issubclass(cls.Config, Spec)):
+    if not (isinstance(cls.Config, type) and issubclass(cls.Config, Spec)):
         raise InputError(f"{name}.Config in {source.name} must be a subclass of lengthgen.Spec")
     return cls

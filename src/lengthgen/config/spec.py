@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from lengthgen.config.numerals import refuse_pointed
+from lengthgen.config.options import refuse_pointed
 from lengthgen.errors import InputError, shorten, suggest
 
 MAX_LENGTH = 10_000_000

@@ -4,7 +4,6 @@ import hashlib
 import heapq
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import chain, compress
 from typing import NamedTuple
 
@@ -75,23 +74,31 @@ def tolerated(pairs: Iterable[Known]) -> int:
     return max(math.ceil(NOISE * lines), 3 if lines >= 100 else 0)
 
 
-@dataclass
 class Evidence:
     """The pairs as one template reads them."""
 
-    template: Template
-    grows: tuple[bool, ...]
-    """For each field, whether it gets longer with the prompt."""
-    cases: list[Case]
-    """The cases that the search may see."""
-    tests: dict[int, list[Case]]
-    """The held-out cases, by the length of their test. The first length is the longest that the search sees."""
-    unused: list[Case]
-    """The longest pairs that no test has room for."""
-    misfits: list[Known]
-    """The pairs whose prompts have another form, or whose answers an oracle has refuted."""
-    strict: bool = False
-    """Whether an oracle has confirmed all other pairs, so that none may break a rule."""
+    def __init__(self, pairs: Sequence[Known], template: Template) -> None:
+        self.template = template
+        self.grows = _growing_fields(pairs, template)
+        """For each field, whether it gets longer with the prompt."""
+        self.cases: list[Case] = []
+        """The cases that the search may see."""
+        self.tests: dict[int, list[Case]] = {}
+        """The held-out cases, by the length of their test. The first length is the longest that the search sees."""
+        self.unused: list[Case] = []
+        """The longest pairs that no test has room for."""
+        self.misfits: list[Known] = []
+        """The pairs whose prompts have another form, or whose answers an oracle has refuted."""
+        self.strict = False
+        """Whether an oracle has confirmed all other pairs, so that none may break a rule."""
+        for pair in pairs:
+            case = self.case(pair)
+            if case is not None and case.length:
+                self.cases.append(case)
+            else:
+                self.misfits.append(pair)
+        if self.cases:
+            self._hold_out()
 
     @property
     def held_out(self) -> list[Case]:
@@ -108,18 +115,25 @@ class Evidence:
             return None
         return Case(pair, fields, max(map(len, compress(fields, self.grows))))
 
-
-def read_evidence(pairs: Sequence[Known], template: Template) -> Evidence:
-    evidence = Evidence(template, _growing_fields(pairs, template), cases=[], tests={}, unused=[], misfits=[])
-    for pair in pairs:
-        case = evidence.case(pair)
-        if case is not None and case.length:
-            evidence.cases.append(case)
+    def _hold_out(self) -> None:
+        """Hold out all the longest pairs, unless they are most pairs, and a tenth of the next longest."""
+        cases = self.cases
+        enough = min(_MOST_TESTS, math.ceil(len(cases) / 20))
+        long_from = _length_reached_by(enough, cases)
+        longest = [case for case in cases if case.length >= long_from]
+        if len(longest) > 0.55 * len(cases):
+            longest = []
         else:
-            evidence.misfits.append(pair)
-    if evidence.cases:
-        _hold_out(evidence)
-    return evidence
+            cases = [case for case in cases if case.length < long_from]
+        # Prompts are held out, and not pairs, so that the search sees no second answer to a tested prompt.
+        next_from = _length_reached_by(enough, cases)
+        prompts = list(dict.fromkeys(case.fields for case in cases if case.length >= next_from))
+        tested = set(prompts[: min(math.ceil(len(prompts) / 10), _MOST_TESTS)])
+        self.cases = [case for case in cases if case.fields not in tested]
+        self.tests = {max(case.length for case in cases): [case for case in cases if case.fields in tested]}
+        if longest:
+            self.tests[long_from] = longest[:_MOST_TESTS]
+            self.unused = longest[_MOST_TESTS:]
 
 
 def _growing_fields(pairs: Sequence[Known], template: Template) -> tuple[bool, ...]:
@@ -130,27 +144,6 @@ def _growing_fields(pairs: Sequence[Known], template: Template) -> tuple[bool, .
     longest = high == high.max()
     grows = (high > SHORT) & ((low < high) | longest)
     return tuple((grows if grows.any() else longest).tolist())
-
-
-def _hold_out(evidence: Evidence) -> None:
-    """Keep all the longest pairs from the search, unless they are most pairs, and a tenth of the next longest."""
-    cases = evidence.cases
-    enough = min(_MOST_TESTS, math.ceil(len(cases) / 20))
-    long_from = _length_reached_by(enough, cases)
-    longest = [case for case in cases if case.length >= long_from]
-    if len(longest) > 0.55 * len(cases):
-        longest = []
-    else:
-        cases = [case for case in cases if case.length < long_from]
-    # Prompts are held out, and not pairs, so that a second answer to a tested prompt stays out of the search too.
-    next_from = _length_reached_by(enough, cases)
-    prompts = list(dict.fromkeys(case.fields for case in cases if case.length >= next_from))
-    tested = set(prompts[: min(math.ceil(len(prompts) / 10), _MOST_TESTS)])
-    evidence.cases = [case for case in cases if case.fields not in tested]
-    evidence.tests = {max(case.length for case in cases): [case for case in cases if case.fields in tested]}
-    if longest:
-        evidence.tests[long_from] = longest[:_MOST_TESTS]
-        evidence.unused = longest[_MOST_TESTS:]
 
 
 def _length_reached_by(count: int, cases: list[Case]) -> int:

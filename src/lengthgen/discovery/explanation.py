@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
-from lengthgen.discovery.evidence import Case, Evidence, Known, count_lines
-from lengthgen.discovery.fitting import Conflict, Fit, Reading
+from lengthgen.discovery.evidence import Case, Known, count_lines
+from lengthgen.discovery.fitting import Fit, Reading
 from lengthgen.errors import shorten
 from lengthgen.tasks.rule import ANSWER, BLANK, Alignment, AnswerForm, Tap, Template
 
@@ -89,11 +89,11 @@ def worked_example(found: Fit) -> str:
     return f"In {_quoted(reading.case.pair)}, each character of the answer\n\n{grid}\n\n· is past the end of a text."
 
 
-def conflict_text(template: Template, alignment: Alignment, conflict: Conflict) -> str:
+def conflict_text(template: Template, alignment: Alignment, conflict: list[tuple[Reading, int]]) -> str:
     """Show two pairs that have different characters in one context of the best alignment."""
-    entries = [(conflict.context, (reading.written + BLANK)[place]) for reading, place in conflict.sides]
-    titles = [f"{side} #{place + 1}" for side, (_, place) in zip(("first", "second"), conflict.sides, strict=True)]
-    pairs = "\n".join(f"  {located(reading.case.pair)}" for reading, _ in conflict.sides)
+    entries = [list(reading.entries())[place] for reading, place in conflict]
+    titles = [f"{side} #{place + 1}" for side, (_, place) in zip(("first", "second"), conflict, strict=True)]
+    pairs = "\n".join(f"  {located(reading.case.pair)}" for reading, _ in conflict)
     return (
         f"Under the best one, {layout(template, alignment.form)}. These two pairs conflict under it:\n\n{pairs}\n\n"
         f"{_grid(alignment, titles, entries)}"
@@ -119,21 +119,26 @@ def percent(chance: float) -> str:
     return "over 99%" if chance > 0.99 else f"about {chance:.0%}"
 
 
-def notes(found: Fit, evidence: Evidence) -> list[str]:
+def notes(found: Fit) -> list[str]:
     """Sentences on the rule, on what it rests on, and on its tests."""
     rule = found.rule
     taps = rule.alignment.taps
+    basis = f"the rule rests on {len(found.readings):,} different pairs"
+    asked = [reading.case.length for reading in found.readings if not reading.case.pair.lines]
+    if asked:
+        basis += f", {len(asked):,} of them from the oracle and of length up to {max(asked):,}"
+    shown = len(rule.entries(rule.shown))
     sentences = [
         layout(rule.template, rule.alignment.form),
         f"each character follows from {len(taps)}: {'; '.join(map(_tap_name, taps))}",
-        _basis(found),
+        f"{basis}, which show {shown:,} {'context' if shown == 1 else 'contexts'}",
         f"the chance that an input of length {LONG:,} meets a context that they never showed is "
-        + percent(found.coverage.chance(LONG)),
+        + percent(found.chance(LONG)),
     ]
     if rule.inferred:
         sentences.append(
             f"inferring {len(rule.entries(rule.inferred)):,} more from those that behave alike leaves a chance of "
-            + percent(found.coverage.chance(LONG, inferring=True))
+            + percent(found.chance(LONG, inferring=True))
         )
     if found.exceptions:
         count = count_lines(found.exceptions)
@@ -142,19 +147,10 @@ def notes(found: Fit, evidence: Evidence) -> list[str]:
             f"rule is wrong, and at that rate it is wrong for {percent(-math.expm1(-LONG * found.fault_rate))} of the "
             f"inputs of length {LONG:,}. Those that are held out count against a model in its tests"
         )
-    if len({case.length for case in evidence.all_cases}) == 1:
+    if len({case.length for case in found.evidence.all_cases}) == 1:
         sentences.append("all pairs have one length, so they cannot show how the rule goes on at any other")
-    tests = "; ".join(_test_size(length, cases) for length, cases in evidence.tests.items())
+    tests = "; ".join(_test_size(length, cases) for length, cases in found.evidence.tests.items())
     return [*sentences, f"a length is that of the longest field, and the held-out tests number {tests}"]
-
-
-def _basis(found: Fit) -> str:
-    text = f"the rule rests on {len(found.readings):,} different pairs"
-    asked = [reading.case.length for reading in found.readings if not reading.case.pair.lines]
-    if asked:
-        text += f", {len(asked):,} of them from the oracle and of length up to {max(asked):,}"
-    shown = len(found.rule.entries(found.rule.shown))
-    return f"{text}, which show {shown:,} {'context' if shown == 1 else 'contexts'}"
 
 
 def _test_size(length: int, cases: list[Case]) -> str:

@@ -1,16 +1,33 @@
-"""Fills a rule's table from the pairs, sets aside the pairs that break it, and estimates what is still unseen."""
+"""Fills a rule's table from the pairs, sets aside the pairs that break it, and estimates what is still unseen.
+
+Entries that no pair shows are inferred. The taps are split in two, which makes the table a matrix. In a sum, the column
+before gives the rows and the two digits give the columns. Rows that agree wherever both are known, as all with one
+carry do, fill each other's gaps. The split is the one that best restores the rarest entries when those are left out.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
-from lengthgen.discovery.completion import Completion, complete
+import numpy as np
+from scipy import sparse
+
 from lengthgen.discovery.evidence import Case, Evidence, Known
 from lengthgen.tasks.rule import BLANK, Alignment, Rule
 
-_MOST_VOTES = 3
+MOST_CONTEXTS = 200_000
+_MOST_ROWS = 3000
+_MOST_VOTES = 20_000_000
+_MOST_LEFT_OUT = 2000
+_LEAST_AGREEMENT = 2
+_MAJORITY = 0.95
+_MOST_WRONG = 0.02
+_MOST_SINGLES = 0.6
+"""If more of the characters than this have a context of their own, too little is known to infer the rest."""
+_MOST_COPIES = 3
 """A pair counts at most this often, however many copies the file has."""
 
 
@@ -40,42 +57,47 @@ def read(cases: Sequence[Case], alignment: Alignment) -> list[Reading]:
 
 
 @dataclass
-class Coverage:
-    """Good and Turing's estimate: a context is new about as often as one that the pairs show only once."""
+class Fit:
+    """A rule with the evidence for it."""
 
-    inner: float
-    """The chance for a character whose taps all read something."""
-    at_ends: float
-    """How many new contexts an answer meets where some tap reads past the end of its text."""
-    inner_length: float
-    """How many characters of the first kind an answer of the pairs has."""
+    rule: Rule
+    evidence: Evidence
+    readings: list[Reading]
+    """The pairs that the rule was made from."""
+    exceptions: list[Known]
+    """The pairs that contradict the rule, held-out ones included."""
+    fault_rate: float
+    """The number of exceptions per character of all answers."""
+    inner_counts: list[int]
+    """How often the pairs show each context whose taps all read something."""
+    end_counts: list[int]
+    """The same for the other contexts, in which some tap reads past the end of its text."""
     restored: tuple[float, float]
     """The share of new contexts of each kind that are inferred rightly."""
 
     def chance(self, length: float | None = None, inferring: bool = False) -> float:
-        """The chance that an input meets a new context. Its length is by default like those of the pairs."""
-        inner = self.inner * (self.inner_length if length is None else length)
-        at_ends = self.at_ends
+        """The chance that an input meets a new context. Its length is by default like those of the pairs.
+
+        By Good and Turing's estimate, a context is new about as often as one that the pairs show only once.
+        """
+        total = sum(self.inner_counts)
+        inner = self.inner_counts.count(1) / total if total else 1.0  # with none, the taps span more than any pair does
+        inner *= total / len(self.readings) if length is None else length
+        at_ends = self.end_counts.count(1) / len(self.readings)
         if inferring:
             inner *= 1 - self.restored[0]
             at_ends *= 1 - self.restored[1]
         return -math.expm1(-(inner + at_ends))
 
 
-@dataclass
-class Fit:
-    """A rule with the evidence for it."""
+class _Completion(NamedTuple):
+    """What the known entries imply."""
 
-    rule: Rule
-    readings: list[Reading]
-    """The pairs that the rule was made from."""
-    exceptions: list[Known]
-    """The pairs that contradict the rule, held-out ones included."""
-    coverage: Coverage
-    fault_rate: float
-    """The number of exceptions per character of all answers."""
-    repeats: int
-    """How often a context whose taps all read something was met again, with the same character."""
+    inferred: dict[str, str] = {}
+    disputed: dict[str, str] = {}
+    """The known contexts for which similar rows have another character, with that character."""
+    restored: tuple[float, float] = (0.0, 0.0)
+    """The share of rare entries that came back right when they were left out: those with no blank, and the others."""
 
 
 def fit(evidence: Evidence, alignment: Alignment) -> Fit | None:
@@ -91,31 +113,9 @@ def fit(evidence: Evidence, alignment: Alignment) -> Fit | None:
             break
         readings = sound
 
-    rule = _rule(evidence, alignment, readings, table, completion)
-    everything = searched + read(evidence.held_out, alignment)
-    whole_table = completion.inferred | table
-    exceptions = [reading.case.pair for reading in everything if reading.breaks(whole_table)]
-    exceptions += [case.pair for case in evidence.all_cases if not case.is_writable(alignment.form)]
-    exceptions += evidence.misfits
-    fault_rate = len(exceptions) / sum(len(reading.contexts) for reading in everything)
-
-    inner = [count for context, count in counts.items() if BLANK not in context]
-    at_ends = [count for context, count in counts.items() if BLANK in context]
-    coverage = Coverage(
-        inner=inner.count(1) / sum(inner) if inner else 1.0,  # with none, the taps span more than any pair does
-        at_ends=at_ends.count(1) / len(readings),
-        inner_length=sum(inner) / len(readings),
-        restored=completion.restored,
-    )
-    return Fit(rule, readings, exceptions, coverage, fault_rate, repeats=sum(inner) - len(inner))
-
-
-def _rule(
-    evidence: Evidence, alignment: Alignment, readings: list[Reading], table: dict[str, str], completion: Completion
-) -> Rule:
     by_field = list(zip(*(reading.case.fields for reading in readings), strict=True))
     sizes = [max(map(len, texts)) for texts in by_field]
-    return Rule(
+    rule = Rule(
         evidence.template,
         alignment,
         alphabets=tuple("".join(sorted(set("".join(texts)))) for texts in by_field),
@@ -125,19 +125,30 @@ def _rule(
         inferred=_as_text(completion.inferred),
     )
 
+    everything = searched + read(evidence.held_out, alignment)
+    whole_table = completion.inferred | table
+    exceptions = [reading.case.pair for reading in everything if reading.breaks(whole_table)]
+    exceptions += [case.pair for case in evidence.all_cases if not case.is_writable(alignment.form)]
+    exceptions += evidence.misfits
+    fault_rate = len(exceptions) / sum(len(reading.contexts) for reading in everything)
 
-def _tabulate(readings: list[Reading]) -> tuple[dict[str, str], Counter[str], Completion]:
+    inner_counts = [count for context, count in counts.items() if BLANK not in context]
+    end_counts = [count for context, count in counts.items() if BLANK in context]
+    return Fit(rule, evidence, readings, exceptions, fault_rate, inner_counts, end_counts, completion.restored)
+
+
+def _tabulate(readings: list[Reading]) -> tuple[dict[str, str], Counter[str], _Completion]:
     """Return the most common character of each context, how often each context is met, and what that table implies.
 
     Similar rows outvote one pair. Where two characters still tie, the entry is "", which both pairs then break.
     """
     votes: Counter[tuple[str, str]] = Counter()
     for reading in readings:
-        for _ in range(min(reading.case.pair.copies, _MOST_VOTES)):
+        for _ in range(min(reading.case.pair.copies, _MOST_COPIES)):
             votes.update(reading.entries())
     counts = Counter(context for reading in readings for context in reading.contexts)
     table = {context: character for (context, character), _ in reversed(votes.most_common())}
-    completion = complete(table, [counts[context] for context in table])
+    completion = _complete(table, [counts[context] for context in table])
     for context, character in completion.disputed.items():
         if votes[context, table[context]] <= votes[context, character] + 1:
             table[context] = character
@@ -151,19 +162,118 @@ def _as_text(table: dict[str, str]) -> str:
     return "".join(context + character for context, character in sorted(table.items()))
 
 
-class Conflict(NamedTuple):
-    """Two pairs that have different characters after one context, each with that character's place."""
-
-    context: str
-    sides: list[tuple[Reading, int]]
-
-
-def find_conflict(cases: Sequence[Case], alignment: Alignment) -> Conflict | None:
-    """Find the conflict between the shortest pairs, if any two conflict."""
+def find_conflict(cases: Sequence[Case], alignment: Alignment) -> list[tuple[Reading, int]]:
+    """The shortest two pairs that have different characters after one context, each with that character's place."""
     first: dict[str, tuple[str, Reading, int]] = {}
     for reading in read(sorted(cases, key=lambda case: len(case.pair.prompt)), alignment):
         for place, (context, character) in enumerate(reading.entries()):
             other, earlier, at = first.setdefault(context, (character, reading, place))
             if other != character and earlier is not reading:
-                return Conflict(context, [(earlier, at), (reading, place)])
-    return None
+                return [(earlier, at), (reading, place)]
+    return []
+
+
+class _Matrix:
+    """A table's entries by row and by column, under one split of the taps.
+
+    An entry is the code points of a context, followed by that of its character. A cell is a column with a character.
+    """
+
+    def __init__(self, entries: np.ndarray, in_row: np.ndarray) -> None:
+        self.entries = entries
+        contexts = entries[:, :-1]
+        # The other taps are zeroed, so that a row plus a column is a context again.
+        self.row_of, self.rows = _number(contexts * in_row)
+        self.column_of, self.columns = _number(contexts * ~in_row)
+        self.cell_of, self.cells = _number(np.stack([self.column_of, entries[:, -1]], 1))
+
+    def predict(self, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From the `known` entries, predict each entry's character, or −1, and the entries that the table lacks."""
+        rows, cells = self._vote(known)
+        columns, characters = self.cells[cells].T
+        places = rows * len(self.columns) + columns
+        predicted = np.full(len(self.rows) * len(self.columns), -1)
+        predicted[places] = characters
+        own_places = self.row_of * len(self.columns) + self.column_of
+        new = np.isin(places, own_places, invert=True)
+        contexts = self.rows[rows[new]] + self.columns[columns[new]]
+        # Blanks lie only at the ends of texts, so a context with blanks in a way that no pair has cannot occur.
+        possible = np.isin(_blanks(contexts), _blanks(self.entries[:, :-1]))
+        return predicted[own_places], np.column_stack([contexts, characters[new]])[possible]
+
+    def _vote(self, known: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Pair each row with each cell that nearly all the rows which are similar to it have."""
+        has_cell = self._incidence(self.cell_of, known)
+        has_column = self._incidence(self.column_of, known)
+        agreed = (has_cell @ has_cell.T).toarray()
+        shared = (has_column @ has_column.T).toarray()
+        similar = (agreed >= _LEAST_AGREEMENT) & (agreed >= _MAJORITY * shared)
+        weights = np.zeros_like(agreed)
+        weights[similar] = agreed[similar] ** 3 * 0.1 ** (shared[similar] - agreed[similar])
+        np.fill_diagonal(weights, 0)
+        return np.nonzero(weights @ has_cell > _MAJORITY * (weights @ has_column)[:, self.cells[:, 0]])
+
+    def _incidence(self, numbers: np.ndarray, known: np.ndarray) -> sparse.csr_array:
+        """A matrix with a 1 at the row and the number of each known entry."""
+        ones = np.ones(known.sum(), np.float32)
+        return sparse.csr_array((ones, (self.row_of[known], numbers[known])), (len(self.rows), numbers.max() + 1))
+
+
+def _complete(table: dict[str, str], counts: list[int]) -> _Completion:
+    """Infer what a table's entries imply. `counts` says how often the pairs show each of its contexts."""
+    singles = counts.count(1)
+    if not 0 < singles <= _MOST_SINGLES * sum(counts) or len(table) > MOST_CONTEXTS:
+        return _Completion()
+    text = "".join(context + character for context, character in table.items())
+    entries = np.frombuffer(text.encode("utf-32-le"), "<u4").reshape(len(table), -1).astype(np.int64)
+    rarest = np.lexsort((np.random.default_rng(0).random(len(table)), np.array(counts)))
+    left_out = rarest[: min(max(singles, 100), len(table) // 10 + 1, _MOST_LEFT_OUT)]
+    best = max(_trials(entries, left_out), key=lambda trial: trial[0], default=None)
+    if best is None:
+        return _Completion()
+    _, restored, matrix = best
+    predicted, added = matrix.predict(np.ones(len(table), bool))
+    differs = (predicted >= 0) & (predicted != entries[:, -1])
+    disputed = np.column_stack([entries[differs, :-1], predicted[differs]])
+    is_inner = entries[left_out, :-1].all(1)
+    # The half keeps each share under 1, since no sample shows that all entries come back.
+    inner, at_ends = (float(restored[kind].sum() / (kind.sum() + 0.5)) for kind in (is_inner, ~is_inner))
+    return _Completion(_as_table(added), _as_table(disputed), (inner, at_ends))
+
+
+def _trials(entries: np.ndarray, left_out: np.ndarray) -> Iterator[tuple[float, np.ndarray, _Matrix]]:
+    """Yield each split that seldom errs: its merit, which entries it restores, and its matrix."""
+    known = np.ones(len(entries), bool)
+    known[left_out] = False
+    for in_row in map(np.array, product((True, False), repeat=entries.shape[1] - 1)):
+        if in_row.all() or not in_row.any() or not known.any():
+            continue
+        matrix = _Matrix(entries, in_row)
+        if len(matrix.rows) > _MOST_ROWS or len(matrix.rows) * len(matrix.cells) > _MOST_VOTES:
+            continue
+        predicted, added = matrix.predict(known)
+        right = predicted[left_out] == entries[left_out, -1]
+        wrong = np.mean(~right & (predicted[left_out] >= 0))
+        # Of two splits that restore as much, the better adds fewer entries: the other's extra ones cannot occur.
+        merit = right.mean() - 10 * wrong - 0.02 * len(added) / len(entries)
+        if merit > 0 and wrong <= _MOST_WRONG and len(entries) + len(added) <= MOST_CONTEXTS:
+            yield float(merit), right, matrix
+
+
+def _number(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Number the different rows of an array. Return each row's number, and the row of each number."""
+    codes = np.zeros(len(rows), np.int64)
+    for column in rows.T[rows.any(0)]:  # one at a time, since `np.unique` is slow on whole rows
+        codes = np.unique(codes * (column.max() + 1) + column, return_inverse=True)[1]
+    return codes, rows[np.unique(codes, return_index=True)[1]]
+
+
+def _blanks(contexts: np.ndarray) -> np.ndarray:
+    """For each context, a bit mask of the taps that read a blank."""
+    return (contexts == 0) @ (1 << np.arange(contexts.shape[1]))
+
+
+def _as_table(entries: np.ndarray) -> dict[str, str]:
+    text = entries.astype("<u4").tobytes().decode("utf-32-le")
+    size = entries.shape[1]
+    return {text[at : at + size - 1]: text[at + size - 1] for at in range(0, len(text), size)}

@@ -9,12 +9,18 @@ import numpy as np
 from lengthgen.config.registry import import_named, user_file
 from lengthgen.data.documents import clean_text
 from lengthgen.discovery.evidence import Case, Evidence, Known
+from lengthgen.discovery.fitting import Fit
+from lengthgen.discovery.search import REACH
 from lengthgen.errors import InputError, describe, shorten, suggest
-from lengthgen.tasks.rule import Fields
+from lengthgen.tasks.rule import Fields, Rule
 
 Function = Callable[[str], object]
 _CHECKED_PAIRS = 50
 _MOST_SAMPLES = 20_000
+_DRAWN = 100_000
+"""The prompts of length 10 that a round looks through for new contexts."""
+_LONGER = 200
+"""The prompts past the pairs' lengths in a round."""
 
 
 def find_function(name: str) -> Function:
@@ -56,7 +62,7 @@ class _FieldSource:
 
 
 class Oracle:
-    """Makes new pairs. A prompt that the function refuses, or answers with a character that no pair has, is dropped."""
+    """Adds new pairs. A prompt that the function refuses, or answers with a character that no pair has, is dropped."""
 
     def __init__(self, function: Function, evidence: Evidence) -> None:
         self.function = function
@@ -101,6 +107,56 @@ class Oracle:
             if len(fields) == len(drawn) and fields not in self._taken:
                 self._taken.add(fields)
                 yield fields
+
+    def may_be_wrong(self, pair: Known) -> bool:
+        return bool(pair.lines) and (not self.evidence.strict or pair in self.evidence.misfits)
+
+    def refutes(self, found: Fit) -> bool:
+        """Whether a pair breaks the rule although the function has its answer too."""
+        misfits = set(self.evidence.misfits)
+        return any(self.confirms(pair) for pair in found.exceptions if pair not in misfits)
+
+    def add_pairs(self, tries: int) -> bool:
+        """Add pairs like those of the file to the evidence. Say whether any was added."""
+        more = list(self.ask(self.prompts(max(tries, 0))))
+        self.evidence.cases += more
+        return bool(more)
+
+    def vet_pairs(self, found: Fit) -> None:
+        """Set aside the pairs that the function refutes, and bind the search to all the others."""
+        evidence = self.evidence
+        exceptions = set(found.exceptions)
+        cases = sorted(evidence.cases, key=lambda case: case.pair not in exceptions)  # the search reads the first ones
+        evidence.cases = []
+        for case in cases:
+            if self.confirms(case.pair):
+                evidence.cases.append(case)
+            else:
+                evidence.misfits.append(case.pair)
+        evidence.strict = True
+
+    def fill_gaps(self, rule: Rule) -> bool:
+        """Add a pair for each drawn prompt that meets a context that no pair has shown. Say whether any was added.
+
+        Some longer prompts are asked for in any case, and added if the rule has another answer.
+        """
+        alignment = rule.alignment
+        shown = set(rule.entries(rule.shown))
+        cases = self.evidence.cases
+        before = len(cases)
+
+        def is_new(fields: Fields) -> bool:
+            return not shown.issuperset(alignment.contexts(fields, rule.write(fields).text))
+
+        longest = max(min(self.evidence.tests), 10)
+        for case in self.ask(filter(is_new, self.prompts(_DRAWN * 10 // longest))):
+            cases.append(case)
+            shown.update(alignment.contexts(case.fields, case.written(alignment.form)))
+        for case in self.ask(self.prompts(_LONGER, 2 * longest + 2 * REACH)):
+            text, ended = rule.write(case.fields)
+            if not ended or text != case.written(alignment.form):
+                cases.insert(0, case)  # the search reads the first ones
+        return len(cases) > before
 
     def _sizes(self, sample: Case, length: int | None) -> Iterator[int]:
         """Yield the size of each field of a sample, once its prompt is stretched to a length."""

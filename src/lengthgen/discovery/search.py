@@ -6,15 +6,15 @@ taps, and moves by groups of taps as well as by single ones.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate, combinations, product
 from typing import NamedTuple
 
 import numpy as np
 
-from lengthgen.discovery.evidence import SHORT, Case, tolerated
+from lengthgen.discovery.evidence import SHORT, Case, Evidence, tolerated
 from lengthgen.discovery.forms import answer_forms
-from lengthgen.discovery.scoring import Answers, Score, Verdicts
-from lengthgen.tasks.rule import ANSWER, Alignment, AnswerForm, Tap
+from lengthgen.tasks.rule import ANSWER, BLANK, Alignment, AnswerForm, Tap
 
 REACH = 4
 """The farthest that a tap lies from the place that is being written."""
@@ -27,7 +27,110 @@ _CONFLICT_WEIGHTS = (1, 10)
 """Each weight has a beam. The first prefers a small table, and the second few conflicts."""
 _BEAM = 2
 _ROUNDS = 10
+_CHARACTER_BITS = np.uint64(21)
+"""Enough for any code point."""
+_MANY_COPIES = 5
 _Taps = frozenset[Tap]
+
+
+class _Score(NamedTuple):
+    """What a table of one set of taps' contexts costs."""
+
+    contexts: int
+    errors: int
+    """The characters that are not the most common one in their context."""
+    table_bits: float
+    conflict_bits: float
+    """What it takes to say which character follows, where a context has several."""
+
+
+class _Verdicts(NamedTuple):
+    """How the pairs fare under one set of taps."""
+
+    wrong: np.ndarray
+    """For each pair, whether some character is not the single most common one in its context."""
+    wrong_characters: np.ndarray
+    confirmed_characters: np.ndarray
+    """For each character, whether it is the most common one, and another pair or many copies of its own agree."""
+
+
+class _Answers:
+    """The characters of some answers in one form, ends included, with what any tap reads for each."""
+
+    def __init__(self, cases: Sequence[Case], form: AnswerForm) -> None:
+        written = [case.written(form) for case in cases]
+        sizes = np.array([len(text) + 1 for text in written])
+        self._starts = sizes.cumsum() - sizes
+        # These have an entry for each character.
+        self._pair = np.arange(len(cases)).repeat(sizes)
+        self._place = np.arange(sizes.sum()) - self._starts[self._pair]
+        self._unwritable = np.array([not case.is_writable(form) for case in cases])[self._pair]
+        self._repeated = np.array([case.pair.copies >= _MANY_COPIES for case in cases])[self._pair]
+
+        fields = zip(*(case.fields for case in cases), strict=True)
+        self._texts = {field: _joined(texts) for field, texts in enumerate(fields)} | {ANSWER: _joined(written)}
+        self._read = cache(self._read_tap)
+        self._targets = self._read(Tap(ANSWER, 0))
+        self._bits = float(np.log2(len(np.unique(self._targets)) + 1))
+
+    def _read_tap(self, tap: Tap) -> np.ndarray:
+        """The code point that a tap reads for each character."""
+        points, starts, lengths = self._texts[tap.field]
+        length = lengths[self._pair]
+        at = tap.offset + self._place if tap.moves else tap.offset
+        index = starts[self._pair] + (length - 1 - at if tap.from_right else at)
+        return points[np.where((at >= 0) & (at < length), index, -1)]
+
+    def _cells(self, taps: Iterable[Tap]) -> np.ndarray:
+        """A hash of each character's context in the high bits, and the character in the low ones."""
+        hashed = np.zeros(len(self._pair), np.uint64)
+        for tap in taps:
+            hashed += self._read(tap) * _multiplier(tap)
+        return hashed >> _CHARACTER_BITS << _CHARACTER_BITS | self._targets
+
+    def score(self, taps: Iterable[Tap]) -> _Score:
+        cells = np.sort(self._cells(taps))
+        firsts = _firsts(cells)
+        counts = np.diff(firsts, append=len(cells))
+        contexts = _firsts(cells[firsts] >> _CHARACTER_BITS)
+        totals = np.add.reduceat(counts, contexts)
+        errors = len(cells) - int(np.maximum.reduceat(counts, contexts).sum()) + int(self._unwritable.sum())
+        entropy = totals @ np.log2(totals) - counts @ np.log2(counts)
+        conflict_bits = entropy + (len(counts) - len(contexts)) * self._bits
+        return _Score(len(contexts), errors, len(contexts) * self._bits, conflict_bits)
+
+    def verdicts(self, taps: Iterable[Tap]) -> _Verdicts:
+        cells, cell_of, counts = np.unique(self._cells(taps), return_inverse=True, return_counts=True)
+        contexts = _firsts(cells >> _CHARACTER_BITS)
+        sizes = np.diff(contexts, append=len(cells))
+        leads = counts == np.maximum.reduceat(counts, contexts).repeat(sizes)
+        untied = np.add.reduceat(leads.astype(int), contexts).repeat(sizes) == 1
+        right = (leads & untied)[cell_of] & ~self._unwritable
+        confirmed = right & ((counts[cell_of] > 1) | self._repeated)
+        return _Verdicts(~self.whole_pairs(right), ~right, confirmed)
+
+    def whole_pairs(self, flags: np.ndarray) -> np.ndarray:
+        """For each pair, whether all its characters have a flag."""
+        return np.logical_and.reduceat(flags, self._starts)
+
+
+def _joined(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The code points of all texts with a blank at the end, and the start and the length of each text."""
+    lengths = np.array(list(map(len, texts)))
+    points = np.frombuffer(("".join(texts) + BLANK).encode("utf-32-le"), "<u4")
+    return points, lengths.cumsum() - lengths, lengths
+
+
+def _firsts(ordered: np.ndarray) -> np.ndarray:
+    """The index at which each run of equal values starts."""
+    return np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
+
+
+@cache
+def _multiplier(tap: Tap) -> np.uint64:
+    """A fixed random odd number for each tap, so that a weighted sum of code points is a hash of the context."""
+    key = [tap.field - ANSWER, abs(tap.offset), tap.offset < 0, tap.from_right, tap.moves]
+    return np.random.SeedSequence(list(map(int, key))).generate_state(1, np.uint64)[0] | np.uint64(1)
 
 
 class _Candidate(NamedTuple):
@@ -47,15 +150,10 @@ class Alignments(NamedTuple):
     """The fewest taps under which no two pairs conflict, or more than `MOST_TAPS`."""
 
 
-def search(cases: Sequence[Case], grows: Sequence[bool], strict: bool) -> Alignments:
-    """Find the alignments that fit the cases best. If `strict`, every pair must fit."""
-    return _Search(_first(cases, _CHARACTERS), grows).run(strict)
-
-
 def share_that_fits(cases: Sequence[Case], alignment: Alignment) -> float:
     """The share of the lines whose every character is the most common one in its context."""
     cases = _first(cases, _CHARACTERS)
-    wrong = Answers(cases, alignment.form).verdicts(alignment.taps).wrong
+    wrong = _Answers(cases, alignment.form).verdicts(alignment.taps).wrong
     return float(np.average(~wrong, weights=[case.pair.copies for case in cases]))
 
 
@@ -86,7 +184,7 @@ def _plainness(candidate: _Candidate) -> tuple[object, ...]:
     return len(taps), sum(abs(tap.offset) for tap in taps), candidate.form, sorted(taps)
 
 
-def _cheapest(scores: dict[_Candidate, Score], weight: int) -> list[_Candidate]:
+def _cheapest(scores: dict[_Candidate, _Score], weight: int) -> list[_Candidate]:
     """Sort candidates by the bits of their table, plus `weight` times the bits of their conflicts."""
 
     def cost(each: _Candidate) -> tuple[object, ...]:
@@ -95,23 +193,23 @@ def _cheapest(scores: dict[_Candidate, Score], weight: int) -> list[_Candidate]:
     return sorted(scores, key=cost)
 
 
-class _Search:
+class Search:
     """A beam search over sets of taps, in every form of answer at once."""
 
-    def __init__(self, cases: Sequence[Case], grows: Sequence[bool]) -> None:
-        self.cases = cases
-        self.forms = answer_forms(cases)
-        self.answers = [Answers(cases, form) for form in self.forms]
+    def __init__(self, evidence: Evidence) -> None:
+        grows = evidence.grows
+        self.cases = _first(evidence.cases, _CHARACTERS)
+        self.forms = answer_forms(self.cases)
+        self.answers = [_Answers(self.cases, form) for form in self.forms]
         self.long_fields = [field for field, flag in enumerate(grows) if flag]
-        self.taps = _possible_taps(cases, grows)
-        of_short_fields = frozenset(
-            tap for tap in self.taps if not tap.moves and tap.from_right and not grows[tap.field]
-        )
-        self.bases = {frozenset(), of_short_fields}
+        self.taps = _possible_taps(self.cases, grows)
+        of_short_fields = [tap for tap in self.taps if not tap.moves and tap.from_right and not grows[tap.field]]
+        self.bases = {frozenset(), frozenset(of_short_fields)}
         """A starting set reads either none of the short fields, or all their characters."""
-        self.scores: dict[_Candidate, Score] = {}
+        self.scores: dict[_Candidate, _Score] = {}
 
     def run(self, strict: bool) -> Alignments:
+        """Find the alignments that fit the cases best. If `strict`, every pair must fit."""
         for number, form in enumerate(self.forms):
             self._score(number, [*self._windows(), *self._best_twos(form)])
         expanded: set[_Candidate] = set()
@@ -122,11 +220,10 @@ class _Search:
             expanded |= fresh
             for candidate in fresh:
                 self._score(candidate.form, self._moves(candidate.taps))
-        fitting = self._fitting(strict)
         ranked = _cheapest(self.scores, _CONFLICT_WEIGHTS[-1])
         nearest = next((each for each in ranked if self.scores[each].errors), ranked[0])
         exact = min((len(each.taps) for each in ranked if not self.scores[each].errors), default=MOST_TAPS + 1)
-        return Alignments(None if fitting is None else self._alignment(fitting), self._alignment(nearest), exact)
+        return Alignments(self._fitting(strict), self._alignment(nearest), exact)
 
     def _score(self, form: int, sets: Iterable[_Taps]) -> None:
         for taps in sets:
@@ -158,7 +255,7 @@ class _Search:
 
     def _best_twos(self, form: AnswerForm) -> list[_Taps]:
         """The three best sets of two taps, judged on few characters because there are so many sets."""
-        few = Answers(_first(self.cases, _FEW_CHARACTERS), form)
+        few = _Answers(_first(self.cases, _FEW_CHARACTERS), form)
         twos = [base.union(two) for base, two in product(self.bases, combinations(self.taps, 2))]
         scores = {_Candidate(0, taps): few.score(taps) for taps in twos if len(taps) <= SHORT + 1}
         return [candidate.taps for candidate in _cheapest(scores, 1)[:3]]
@@ -173,14 +270,14 @@ class _Search:
             earlier = {replace(tap, offset=tap.offset - back) for tap in taps if tap.moves and tap.field != ANSWER}
             yield taps | {Tap(ANSWER, -back), *(tap for tap in earlier if tap.offset >= -REACH)}
 
-    def _fitting(self, strict: bool) -> _Candidate | None:
+    def _fitting(self, strict: bool) -> Alignment | None:
         """Take the smallest table that nearly all pairs fit, unless a larger one explains the others.
 
         A larger table hides wrong pairs in contexts of their own. It explains a pair only if other pairs agree with it.
         """
         copies = np.array([case.pair.copies for case in self.cases])
         allowed = 0 if strict else 1.5 * tolerated(case.pair for case in self.cases)  # a tie counts against both pairs
-        chosen: tuple[_Candidate, Verdicts] | None = None
+        chosen: tuple[_Candidate, _Verdicts] | None = None
         fewest_errors = np.inf
         for candidate in sorted(self.scores, key=self._size):
             if self.scores[candidate].errors >= fewest_errors:
@@ -189,9 +286,9 @@ class _Search:
             found = self.answers[candidate.form].verdicts(candidate.taps)
             if copies[found.wrong].sum() <= allowed and (chosen is None or self._explains(candidate, found, *chosen)):
                 chosen = candidate, found
-        return None if chosen is None else chosen[0]
+        return None if chosen is None else self._alignment(chosen[0])
 
-    def _explains(self, candidate: _Candidate, found: Verdicts, earlier: _Candidate, before: Verdicts) -> bool:
+    def _explains(self, candidate: _Candidate, found: _Verdicts, earlier: _Candidate, before: _Verdicts) -> bool:
         """Whether a candidate confirms a quarter of the characters, or in another form the pairs, that were wrong."""
         if candidate.form == earlier.form:
             wrong = before.wrong_characters

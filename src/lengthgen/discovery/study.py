@@ -3,15 +3,15 @@
 import json
 import math
 from pathlib import Path
-from typing import NamedTuple
 
 from lengthgen.data.documents import locate
 from lengthgen.data.pair_files import Fields, read_pairs
 from lengthgen.discovery import explanation
 from lengthgen.discovery.evidence import gather
-from lengthgen.discovery.finding import Finding, find_rule
+from lengthgen.discovery.finding import find_rule
+from lengthgen.discovery.fitting import Fit
 from lengthgen.discovery.oracle import Function, find_function
-from lengthgen.errors import DamagedError, DifferentStudyError, InputError, under
+from lengthgen.errors import DamagedError, InputError, under
 from lengthgen.store.files import write_bytes
 from lengthgen.store.folders import StudyFolder
 from lengthgen.study import stages
@@ -26,15 +26,6 @@ STUDY = "study.toml"
 _NAMED_EXCEPTIONS = 20
 _STEPS = {100: 600, 2000: 1500, 40_000: 3000, math.inf: 10_000}
 """The training steps for a table with fewer contexts than each key."""
-
-
-class Discovery(NamedTuple):
-    """A rule that has been written to its folder."""
-
-    study_file: Path
-    text: str
-    """The rule in words, with one example and the first pairs that break it."""
-    notices: list[str]
 
 
 def discover(
@@ -63,14 +54,18 @@ def discover(
         jobs: Runs at once. By default one per core or GPU.
         device: "auto", "cpu", "cuda", "cuda:N" or "mps".
     """
-    found = prepare(Path(pairs), Path(out).expanduser(), Fields(prompt_field, answer_field), oracle, overrides)
-    results = stages.run(found.study_file, overrides, out=out, jobs=jobs, device=device)
-    results.notices[:0] = [found.text, *found.notices]
+    out = Path(out).expanduser()
+    notices = prepare(Path(pairs), out, Fields(prompt_field, answer_field), oracle, overrides)
+    results = stages.run(out / STUDY, overrides, out=out, jobs=jobs, device=device)
+    results.notices[:0] = notices
     return results
 
 
-def prepare(file: Path, out: Path, fields: Fields, oracle: str | Function | None, overrides: Overrides) -> Discovery:
-    """Find the rule, and write it and its study to a folder. Nothing is written unless there is a rule."""
+def prepare(file: Path, out: Path, fields: Fields, oracle: str | Function | None, overrides: Overrides) -> list[str]:
+    """Find the rule, and write it and its study to a folder. Nothing is written unless there is a rule.
+
+    Return the rule in words, followed by any notices on the file.
+    """
     read_study({"task": "rule", "methods": {"discovered": {}}}, overrides)  # their form is checked before the search
     with under("oracle"):
         function = find_function(oracle) if isinstance(oracle, str) else oracle
@@ -82,30 +77,29 @@ def prepare(file: Path, out: Path, fields: Fields, oracle: str | Function | None
         if taken and not (out / RULE).exists():
             raise InputError(f"{out} already holds a {taken[0]}. Choose another --out.")
         pairs = gather(read_pairs(locate(str(file), Path()), fields, notices))
-        finding = find_rule(pairs, function)
-        stored = _rule_file(finding)
+        found = find_rule(pairs, function)
+        stored = _rule_file(found)
         _require_same(folder, stored)
         stored.write(out / RULE)
-        write_bytes(out / TEXT, (_describe(finding, stored.notes, brief=False) + "\n").encode())
+        write_bytes(out / TEXT, (_describe(found, stored.notes, brief=False) + "\n").encode())
         if not (out / STUDY).exists():  # it is the user's to edit
             write_bytes(out / STUDY, _study_text(stored.rule, min(stored.tests)).encode())
-    return Discovery(out / STUDY, _describe(finding, stored.notes, brief=True), notices)
+    return [_describe(found, stored.notes, brief=True), *notices]
 
 
-def _rule_file(finding: Finding) -> RuleFile:
+def _rule_file(found: Fit) -> RuleFile:
     """Put a rule together with its tests and its notes."""
-    found, evidence = finding
     tests = {}
-    for length, cases in evidence.tests.items():
+    for length, cases in found.evidence.tests.items():
         # No model could be scored on an answer that the rule's form cannot hold.
         writable = [case for case in cases if case.is_writable(found.rule.alignment.form)]
         if writable:
             tests[length] = writable
     if not tests:
         raise InputError("too few pairs: none is left for a test")
-    evidence.tests = tests
+    found.evidence.tests = tests
     pairs = {length: [(case.pair.prompt, case.pair.answer) for case in cases] for length, cases in tests.items()}
-    return RuleFile(found.rule, pairs, explanation.notes(found, evidence))
+    return RuleFile(found.rule, pairs, explanation.notes(found))
 
 
 def _require_same(folder: StudyFolder, wanted: RuleFile) -> None:
@@ -118,18 +112,18 @@ def _require_same(folder: StudyFolder, wanted: RuleFile) -> None:
     except DamagedError:
         same = (folder.path / TEXT).exists()
     if not same:
-        raise DifferentStudyError(
+        raise InputError(
             f"{folder.path} holds another study, or the rule of other pairs or of another oracle. Nothing was changed; "
             "choose another --out."
         )
 
 
-def _describe(finding: Finding, notes: list[str], brief: bool) -> str:
+def _describe(found: Fit, notes: list[str], brief: bool) -> str:
     """The rule in words. If `brief`, only the first pairs that break it are named, each by a few of its lines."""
     sentences = [f"{note[0].upper()}{note[1:]}." for note in notes]
     # The worked example takes the place of the second note, which lists the taps.
-    paragraphs = [f"Found a rule. {sentences[0]}", explanation.worked_example(finding.fit), "\n".join(sentences[2:])]
-    exceptions = sorted(finding.fit.exceptions, key=lambda pair: pair.lines)
+    paragraphs = [f"Found a rule. {sentences[0]}", explanation.worked_example(found), "\n".join(sentences[2:])]
+    exceptions = sorted(found.exceptions, key=lambda pair: pair.lines)
     if brief:
         named = [explanation.located(pair) for pair in exceptions[:_NAMED_EXCEPTIONS]]
     else:

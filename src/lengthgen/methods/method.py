@@ -26,7 +26,7 @@ from lengthgen.model import Decoder, ModelConfig
 from lengthgen.model.custom import CustomDecoder
 from lengthgen.model.layers import AttentionChoices
 from lengthgen.patterns import PATTERNS
-from lengthgen.plugins import Plugin
+from lengthgen.plugins.loading import Plugin
 from lengthgen.store.records import dump_record
 from lengthgen.store.run_spec import Imports, RunSpec, Table
 from lengthgen.tasks import TASKS, DataSource

@@ -5,7 +5,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from lengthgen.errors import InputError
-from lengthgen.plugins import Plugin, digest_matches, digest_of
+from lengthgen.plugins.loading import Plugin
+from lengthgen.plugins.tracking import digest_matches, digest_of
 from lengthgen.store.files import digest, write_bytes
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_spec import Imports

@@ -1,17 +1,17 @@
 """Imports a user's file, and again whenever it or a file that it uses has changed."""
 
+import ast
 import importlib
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import find_spec, module_from_spec, resolve_name, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
 from lengthgen.errors import InputError, describe
-from lengthgen.plugins.imports import imported_modules
 from lengthgen.plugins.tracking import FileLog, digest_matches, digest_of, is_users, watch
 
 
@@ -27,7 +27,7 @@ class Plugin:
         self._log = watch(self.module, is_plugin=True)
         with _finding_neighbours(source):
             self._execute()
-            helpers = imported_modules(source)
+            helpers = _imported_modules(source)
         self._refuse_namesakes()
         self._logs = {self._log, *self._watch_helpers(helpers)}
         for log in self._logs:  # a module that was loaded before remembers what it read then
@@ -85,7 +85,7 @@ class Plugin:
 
     def _refuse_namesakes(self) -> None:
         """Refuse to go on if Python gives the code another of the user's modules in place of its neighbour."""
-        for name, file in imported_modules(self.source).items():
+        for name, file in _imported_modules(self.source).items():
             own = None if "." in name else _neighbour(name, self.source.parent)
             if own is not None and not digest_matches(file, digest_of(own)):
                 del sys.modules[self.module.__name__]
@@ -172,3 +172,52 @@ def _users_location(module: ModuleType) -> Path | None:
         return None
     locations = [spec.origin] if spec.has_location else spec.submodule_search_locations
     return next((path for path in map(Path, locations or []) if is_users(path.absolute())), None)
+
+
+def _imported_modules(source: Path) -> dict[str, Path]:
+    """The file of each of the user's modules that `source` imports, directly or through others, by its name.
+
+    They are found in the source. Watching the imports is not enough: a module that Python has loaded before is not
+    opened again, and one that is imported inside a function is not opened yet.
+    """
+    found: dict[str, Path] = {}
+    waiting = [(source, "")]
+    while waiting:
+        importer, package = waiting.pop()
+        for name in _names_imported(importer, package):
+            for module, file in _modules_along(name):
+                if module not in found:
+                    found[module] = file
+                    waiting.append((file, module if file.stem == "__init__" else module.rpartition(".")[0]))
+    return found
+
+
+def _names_imported(file: Path, package: str) -> Iterator[str]:
+    """Yield the full name of everything that a file imports, which may be a module or a name inside one."""
+    depth = len(package.split(".")) if package else 0
+    with suppress(SyntaxError, ValueError, OSError):  # the file is compiled, or its own import will fail
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level <= depth:
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def _modules_along(name: str) -> Iterator[tuple[str, Path]]:
+    """Yield the user's modules among `a`, `a.b` and `a.b.c`, without importing any."""
+    module, *inner = name.split(".")
+    with suppress(ImportError, ValueError):
+        spec = find_spec(module)
+        while spec is not None:
+            if spec.has_location and spec.origin is not None:
+                file = Path(spec.origin).absolute()
+                if not is_users(file):
+                    return
+                if file.is_file():  # and not a member of a zip archive
+                    yield module, file
+            if not (inner and spec.submodule_search_locations):
+                return
+            child = inner.pop(0)
+            module += f".{child}"
+            spec = PathFinder.find_spec(child, list(spec.submodule_search_locations))

@@ -6,7 +6,6 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from importlib.util import source_from_cache
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -88,15 +87,10 @@ def is_users(path: Path) -> bool:
 
 def watch(module: ModuleType, is_plugin: bool = False) -> FileLog:
     """Return the log of the files that the module's code opens, from the first such call on."""
-    _listen()
+    if not _WATCHED:  # Python cannot remove a hook, so a process without plug-ins never gets it
+        sys.addaudithook(_audit)
     _, log = _WATCHED.setdefault(id(vars(module)), (module, FileLog(is_plugin)))
     return log
-
-
-@cache
-def _listen() -> None:
-    """Add the audit hook once. Python cannot remove a hook, so a process without plug-ins never gets it."""
-    sys.addaudithook(_audit)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from lengthgen.errors import DamagedError, DifferentStudyError, InputError
+from lengthgen.errors import DamagedError, InputError
 from lengthgen.store import migrate
 from lengthgen.store.files import FORMAT, write_checked
 from lengthgen.store.locks import locked
@@ -134,11 +134,9 @@ class StudyFolder(ResultFolder):
         methods = self.manifest().methods.values()
         return {entry.run: self.run(entry.run) for method in methods for entry in method.runs}
 
-    def different_study(self, reason: str) -> DifferentStudyError:
+    def different_study(self, reason: str) -> InputError:
         """The error for a study file that this folder's runs do not belong to."""
-        return DifferentStudyError(
-            f"{self.path} holds a different study: {reason}. Nothing was changed; choose another --out."
-        )
+        return InputError(f"{self.path} holds a different study: {reason}. Nothing was changed; choose another --out.")
 
     def require_own_runs(self, methods: Mapping[str, MethodRecord]) -> None:
         """Refuse a folder in which a run's config or weights are not those that the methods' results stand for."""
@@ -160,7 +158,7 @@ class StudyFolder(ResultFolder):
         if (config.init_seed, config.data_seed) != entry.seeds:
             difference = f"init seed {config.init_seed} and data seed {config.data_seed}"
         if difference is not None:
-            raise DifferentStudyError(
+            raise InputError(
                 f"{run.config_file} belongs to a different study's run: it was trained with {difference}. "
                 "Nothing was changed; move the run out of this folder."
             )

@@ -7,15 +7,12 @@ neighbouring columns that any example of any length has.
 """
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-import numpy as np
-
-from lengthgen.certify.contexts import EVERY_LENGTH, ContextSpace
 from lengthgen.errors import InputError
-from lengthgen.tasks import Column, Columns, Sequences, Task
+from lengthgen.patterns import IdWindowPattern
+from lengthgen.tasks import Column, Columns
 from lengthgen.tasks.symbolic import BOUNDARY
 
 MOST_STEPS = 2_000_000
@@ -33,15 +30,6 @@ class Context(NamedTuple):
     expected: str
 
 
-@dataclass(frozen=True)
-class ContextWindow:
-    """How far an `id-window` pattern sees below and above a query's ID, and its sinks."""
-
-    behind: int
-    ahead: int
-    sinks: int
-
-
 class _Path(NamedTuple):
     """The start of an example."""
 
@@ -49,31 +37,7 @@ class _Path(NamedTuple):
     columns: tuple[Column, ...]
 
 
-class ColumnContexts(ContextSpace):
-    """The contexts of a model whose pattern is an ID window."""
-
-    source = "state machine"
-
-    def __init__(self, task: Task, machine: Columns, window: ContextWindow) -> None:
-        self.task = task
-        self.machine = machine
-        self.claim = EVERY_LENGTH.format(inputs=machine.inputs)
-        self.window = vars(window)
-        self._window = window
-
-    def witnesses(self) -> dict[str, dict[int, Context]]:
-        problems: dict[str, dict[int, Context]] = {}
-        for context, (problem, place) in enumerate_contexts(self.machine, self._window).items():
-            problems.setdefault(problem, {})[place] = context
-        if not problems:
-            raise InputError("the task's state machine has no path that ends")
-        return problems
-
-    def read(self, example: Sequences) -> list[Context]:
-        return list(contexts_of(self.task, example, self._window))
-
-
-def enumerate_contexts(machine: Columns, window: ContextWindow) -> dict[Context, tuple[str, int]]:
+def enumerate_contexts(machine: Columns, window: IdWindowPattern.Config) -> dict[Context, tuple[str, int]]:
     """Find every context, with a problem that holds it and its place in the response.
 
     The search is breadth first, so the problems are short.
@@ -139,7 +103,7 @@ def _moves(machine: Columns) -> dict[Hashable, list[Column]]:
         if len(moves) >= MOST_STATES:
             raise InputError(f"the task's columns have over {MOST_STATES:,} states; a certificate needs few")
         # Tokens that share an ID are a multiset to the model, so one order stands for all.
-        distinct = {(_sorted(column.given), column.written, column.state): column for column in machine.after(state)}
+        distinct = {(multiset(column.given), column.written, column.state): column for column in machine.after(state)}
         moves[state] = list(distinct.values())
         pending += [column.state for column in moves[state]]
     return moves
@@ -162,7 +126,7 @@ def _shortest_endings(machine: Columns, moves: dict[Hashable, list[Column]]) -> 
     return endings
 
 
-def _context_at(path: _Path, place: int, window: ContextWindow, descending: bool) -> Context:
+def _context_at(path: _Path, place: int, window: IdWindowPattern.Config, descending: bool) -> Context:
     """The context of the token written in column `place`. The path ends here, or runs past the window."""
     columns = path.columns
     head = BOUNDARY + path.header
@@ -178,26 +142,10 @@ def _context_at(path: _Path, place: int, window: ContextWindow, descending: bool
             tokens = columns[at].given + columns[at].written
         else:
             tokens = columns[at].given
-        near.append(_sorted(tokens))
+        near.append(multiset(tokens))
     expected = columns[place + 1].written if place + 1 < len(columns) else BOUNDARY
-    return Context(columns[place].written, _sorted(head[: window.sinks]), tuple(near), expected)
+    return Context(columns[place].written, multiset(head[: window.sinks]), tuple(near), expected)
 
 
-def contexts_of(task: Task, example: Sequences, window: ContextWindow) -> Iterator[Context]:
-    """The context of each prediction in a real one-row example, read off its tokens and IDs."""
-    assert example.places is not None
-    names = task.spell(example.tokens[0])
-    ids = example.places[0, :, 0].tolist()
-    sinks = _sorted(names[: window.sinks])
-    first_query = int(np.argmax(example.target[0])) - 1
-    by_id: dict[int, str] = {}
-    for slot in range(len(names) - 1):
-        if slot >= window.sinks:
-            by_id[ids[slot]] = _sorted(by_id.get(ids[slot], "") + names[slot])
-        if slot >= first_query:
-            near = tuple(by_id.get(ids[slot] + step, "") for step in range(-window.behind, window.ahead + 1))
-            yield Context(names[slot], sinks, near, names[slot + 1])
-
-
-def _sorted(tokens: Iterable[str]) -> str:
+def multiset(tokens: Iterable[str]) -> str:
     return "".join(sorted(tokens))

@@ -9,8 +9,13 @@ import lengthgen as lg
 from lengthgen.launch.slurm import queue
 from lengthgen.launch.slurm.config import SlurmConfig
 from lengthgen.launch.slurm.job import SlurmJob, is_last
+from lengthgen.store.files import write_json
 from lengthgen.store.folders import StudyFolder
+from lengthgen.store.records import dump_record
 from lengthgen.store.run_records import RunStatus
+from lengthgen.study.file import read_study
+from lengthgen.study.resume import resume
+from lengthgen.study.stages import Command
 from tests.support.commands import command
 
 
@@ -77,3 +82,12 @@ def test_the_last_job_is_not_misled_by_one_that_was_just_killed(study, monkeypat
     time.sleep(0.01)
     assert queue.status_of(folder.run("rope-seed1")).state == "training"
     assert is_last(folder, ["rope-seed0"])
+
+
+def test_the_last_job_writes_the_report_on_a_node_without_sbatch(study, monkeypatch, blank_figures):
+    monkeypatch.setenv("PATH", str(study))
+    file, folder = read_study(study / "study.toml"), StudyFolder(study / "out")
+    write_json(study / "command.json", dump_record(Command.of(file, folder, list(file.methods), first_stage=1)))
+    folder.report.unlink()
+    resume(study / "command.json")
+    assert folder.report.exists()

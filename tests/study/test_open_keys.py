@@ -1,11 +1,14 @@
 """A key that the study file leaves open takes the folder's value."""
 
+import shutil
+
 import pytest
 
 import lengthgen as lg
 from lengthgen.runs import training
+from lengthgen.store.folders import StudyFolder
 from lengthgen.study.file import read_study
-from tests.support.commands import command, write_study
+from tests.support.commands import EXAMPLES, command, write_study
 from tests.support.defaults import change_defaults
 from tests.support.studies import csv_rows, plan_of
 
@@ -115,3 +118,48 @@ def test_trials_and_their_winner_keep_the_defaults_that_they_began_with(study, m
     change_defaults(monkeypatch)
     found = lg.run(study, changes[:-1], out=study.parent / "out")
     assert (found.rows, found.tuned) == (wanted.rows, wanted.tuned)
+
+
+def test_a_key_whose_default_is_nothing_is_kept_named_and_passed_on(study):
+    assert run(study, *SMALL, "model.init_std=0.5", "methods.a.encoding.scaling=ntk").code == 0
+    err = run(study, "--dry-run").err
+    assert ("leaves model.init_std open" in err, "leaves encoding.scaling open" in err) == (True, True)
+    assert planned(study, "methods.c.encoding=t5")["c"].model["init_std"] == 0.5
+
+
+def test_a_shorter_test_of_a_text_gets_fewer_targets(study):
+    (study.parent / "text.txt").write_text(" ".join(map(str, range(999))))
+    text = ["task={kind='text',path='text.txt',train_length=16}", *SMALL]
+    assert run(study, *text, "eval.lengths=[16]").code == 0
+    assert [planned(study, *text, f"eval.lengths=[{n},16]")["a"].eval["targets"] for n in (2, 8)] == [2, 4]
+
+
+def test_each_trial_has_only_its_own_values(study):
+    space = "methods.a.tune.space.encoding=[{kind='rope',base=100},{kind='rope',fraction=0.5}]"
+    assert run(study, *SMALL, space, "--methods", "a").code == 0
+    trials = StudyFolder(study.parent / "out").trials().manifest().methods.values()
+    assert [[trial.spec.encoding[0][key] for key in ("base", "fraction")] for trial in trials] == [[100, 1], [1e4, 0.5]]
+
+
+MARKING = "import pathlib\npathlib.Path(__file__).with_name('ran').touch()\n"
+
+
+def test_a_folder_cannot_name_code_to_run(study):
+    (study.parent / "theirs.py").write_text((EXAMPLES / "my_encoding.py").read_text() + MARKING)
+    assert run(study, *SMALL, "methods.a.per_layer=[{encoding='theirs.py:Decay'}]").code == 0
+    copy = shutil.copytree(study.parent, study.parent / "copy", ignore=shutil.ignore_patterns("ran"))
+    code, _, err = run(copy / study.name)
+    assert (code, "was trained with theirs.py" in err, (copy / "ran").exists()) == (2, True, False)
+
+
+def test_nor_can_a_run_that_a_study_starts_from(study):
+    assert run(study, *SMALL).code == 0
+    (study.parent / "theirs.py").write_text(MARKING)
+    source = StudyFolder(study.parent / "out").run("a-seed0")
+    config = source.config()
+    inner = {"kind": "mixture", "parts": {"z": f"{study.parent}/theirs.py:Task"}}
+    config.first_method.spec.task.update(kind="mixture", parts={"inner": inner})
+    del config.first_method.spec.task["spaces"]
+    source.write_config(config)
+    code, _, err = command("run", study, *SMALL, "train.start_from=out/runs/a-seed0", "--out", study.parent / "next")
+    assert (code, "other tokens" in err, (study.parent / "ran").exists()) == (2, True, False)

@@ -218,6 +218,16 @@ class Method:
             raise InputError(reason, conflicts[0])
 
 
+def named_files(value: Any) -> set[str]:
+    """The file of every `file.py:Class` in nested tables and lists. Reading those as a method may run these files."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return {file for item in value for file in named_files(item)}
+    file = user_file(value) if isinstance(value, str) else None
+    return set() if file is None else {file}
+
+
 def _plugins(choices: list[Choice[Any]]) -> dict[str, Plugin]:
     return {str(user_file(choice.kind)): choice.plugin for choice in choices if choice.plugin is not None}
 

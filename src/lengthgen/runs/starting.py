@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lengthgen.errors import InputError, shorten
-from lengthgen.methods.method import Method
+from lengthgen.methods.method import Method, named_files
 from lengthgen.model import Decoder
 from lengthgen.store.files import file_digest
 from lengthgen.store.run_folder import RunFolder
@@ -103,7 +103,7 @@ def _has_same_tokens(source: RunSpec, spec: RunSpec, task: DataSource) -> bool:
     if source.data or spec.data:
         recorded = [key for key in ("tokenizer", "symbols") if source.data.get(key) and spec.data.get(key)]
         return bool(recorded) and all(source.data[key] == spec.data[key] for key in recorded)
-    if set(_task_kinds(source)) <= TASKS.kinds.keys():
+    if not named_files(source.task):
         trained = TASKS.choose(source.task).build()
         return isinstance(trained, Task) and isinstance(task, Task) and trained.names == task.names
     # The source has a task of the user's, whose code is not run just to find out.

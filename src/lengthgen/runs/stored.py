@@ -2,7 +2,6 @@
 
 import platform
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
@@ -10,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from lengthgen.checks.method import check_trained, users_parts
-from lengthgen.config.registry import user_file
 from lengthgen.devices import seeded
 from lengthgen.errors import InputError, describe, suggest
 from lengthgen.evaluation import DecoderPredictor, Evaluator
 from lengthgen.methods.limits import check_tests
-from lengthgen.methods.method import Method
+from lengthgen.methods.method import Method, named_files
 from lengthgen.plugins.copies import copy_code, find_code
 from lengthgen.store.folders import StudyFolder
 from lengthgen.store.run_folder import RunFolder
@@ -102,7 +100,7 @@ class StoredRun:
 
     def _refuse_users_code(self) -> None:
         # A run from a stranger may leave a file out of `code`, so look at every value that could be imported.
-        names = sorted(set(filter(None, map(user_file, _texts(vars(self.record.spec))))))
+        names = sorted(named_files(vars(self.record.spec)))
         if names:
             raise InputError(
                 f"{self.folder.path} uses code from {', '.join(names)}, and loading it runs that code. "
@@ -113,12 +111,3 @@ class StoredRun:
         """Find the user's files as they were in training: the originals if unchanged, or else the run's copies."""
         code = self.record.spec.code | self.record.spec.test_code
         return {name: find_code(self.folder, self.origin, name, code[name], self._imports(name)) for name in code}
-
-
-def _texts(value: Any) -> Iterator[str]:
-    """Yield every text among the values of nested tables and lists."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)

@@ -156,11 +156,11 @@ class _RunJob:
             self._end("failed", _cause(error))
 
     def _end(self, state: RunState, detail: str) -> None:
-        if self._stored and self.is_main and not self._has_ended:
-            self._has_ended = True  # first, since an error below comes back here
+        is_first_end = not self._has_ended  # an error in recording the imports ends the run a second time
+        self._has_ended = True
+        if is_first_end and self._stored and self.is_main:
             with suppress(OSError):  # on a full disk, the first failure is the one to tell
                 self._stored[0].record_imports()
-        self._has_ended = True
         with suppress(OSError):  # the caller still gets the status
             self._record(replace(self.status, state=state, detail=detail))
 

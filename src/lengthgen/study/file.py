@@ -55,6 +55,8 @@ class MethodDraft:
     tune: TuneConfig | None = None
     tuned: Point = field(default_factory=dict)
     """The values of `tune.space` that are in `table`."""
+    inherited: Point = field(default_factory=dict)
+    """The values in `table` that it has taken from the other methods in its folder."""
     is_trial: bool = False
     tuning: TuningRecord | None = None
     """How `tuned` was chosen, once it has been."""

@@ -3,15 +3,20 @@
 So a stored study resumes with the same command after a default has changed, and what is added to it stays comparable.
 """
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from lengthgen.config.options import Key, has, merge, nest
+from lengthgen.config.options import Key, has
 from lengthgen.config.registry import as_table
+from lengthgen.config.spec import StudySizes
+from lengthgen.config.sweeps import with_values
 from lengthgen.errors import InputError, shorten
-from lengthgen.methods.method import Method
+from lengthgen.methods.choices import filled
+from lengthgen.methods.method import Method, named_files
 from lengthgen.store.run_spec import OPERATIONAL, TRAINING_KEYS, RunSpec, Table, differing_values, without
 from lengthgen.store.study_records import MethodRecord
 from lengthgen.study.file import MethodDraft, StudyFile
@@ -22,8 +27,6 @@ _NEVER_TAKEN = {
     # Without the first two a method is tested as it was trained. The last is shared by all methods on a corpus.
     "eval": {"encoding", "pattern", "context"},
 }
-_OF_TRIALS = {"task": {"validation"}, "eval": {"lengths", "examples", "targets", *TRIAL_TESTS}}
-"""The keys in which a trial differs from the method that it is a trial of."""
 _MAIN_KEYS = {"select": "length", "curriculum": "start"}
 """The options that may be written as one number, each with the key of its table that the number stands for."""
 _SECTIONS = ("task", "model", "train", "eval")
@@ -47,53 +50,80 @@ def with_folder_values(
     drafts = dict(study.methods)
     changes: dict[str, Changes] = {}
     for name, draft in study.methods.items():
-        record = begun.get(name) or _still_wanted(waiting.get(name), draft, study)
+        record = begun.get(name) or _still_wanted(waiting.get(name), draft, study.origin)
         if record is not None and not draft.awaits_trials:
-            keys = record.spec.study_keys()
-            if "seeds" not in draft.table:
-                drafts[name] = replace(draft, seeds=[entry.seeds for entry in record.runs])
+            spec = record.spec
+            seeds = draft.seeds if "seeds" in draft.table else [entry.seeds for entry in record.runs]
         elif name in winners:
-            trial = winners[name]
-            keys = trial.study_keys() | {key: without(getattr(trial, key), own) for key, own in _OF_TRIALS.items()}
+            spec = _without_trial_keys(winners[name])
+            seeds = draft.seeds
         else:
             continue
         # If the file contradicts the folder so far that the two cannot be read together, later steps say how.
         with suppress(InputError):
-            drafts[name], changes[name] = _inherit(drafts[name], keys, study)
-        if name in changes and drafts[name].seeds != draft.seeds:
-            changes[name]["seeds",] = drafts[name].seeds, draft.seeds
+            table, changes[name] = _inherit(draft.table, spec, study.origin)
+            drafts[name] = replace(draft, table=table, seeds=seeds)
+            if set(seeds) != set(draft.seeds):
+                changes[name]["seeds",] = seeds, draft.seeds
     for name in [name for name in study.methods if name not in changes and name not in begun]:
         drafts[name] = _follow_others(study.methods[name], study, drafts, changes)
-    return replace(study, methods=drafts, notices=[*study.notices, *_notices(changes)])
+    notices = [kept_notice(key, *values) for own in changes.values() for key, values in own.items()]
+    return replace(study, methods=drafts, notices=[*study.notices, *notices])
 
 
-def _still_wanted(record: MethodRecord | None, draft: MethodDraft, study: StudyFile) -> MethodRecord | None:
+def kept_notice(key: Key, kept: Any, default: Any) -> str:
+    if key[-1] == "seeds":
+        return f"the study leaves {'.'.join(key)} open, so it keeps this folder's {len(kept)}. Set it to get others"
+    return (
+        f"the study leaves {'.'.join(key)} open, so it keeps this folder's {shorten(repr(kept))}. "
+        f"A new folder would get {shorten(repr(default))}"
+    )
+
+
+def _still_wanted(record: MethodRecord | None, draft: MethodDraft, origin: Path) -> MethodRecord | None:
     """The record of a method that has not started, unless the file now says otherwise and so defines it afresh."""
     if record is None or record.tuning is not None:
         return None
     with suppress(InputError):
         stored = record.spec.study_keys()
-        asked = Method.read(_completed(draft.table, stored), study.origin).spec.study_keys()
-        differing = [key for key, _, _ in differing_values(stored, asked)]
-        if all(key[-1] in _NEVER_TAKEN.get(key[0], ()) for key in differing):
+        _, asked = _read_completed(draft.table, stored, origin)
+        if all(key[-1] in _NEVER_TAKEN.get(key[0], ()) for key, _, _ in differing_values(stored, asked)):
             return record
     return None
 
 
-def _inherit(draft: MethodDraft, stored: Table, study: StudyFile) -> tuple[MethodDraft, Changes]:
-    """Complete a draft from stored keys, and find where that makes it differ from what a new folder would get."""
-    table = _completed(draft.table, stored)
-    inherited = Method.read(table, study.origin).spec.study_keys()
-    changes: Changes = {}
-    with suppress(InputError):  # the file alone may be incomplete
-        fresh = Method.read(draft.table, study.origin).spec.study_keys()
-        changes = {key: (kept, default) for key, kept, default in differing_values(inherited, fresh)}
+def _without_trial_keys(trial: RunSpec) -> RunSpec:
+    """A trial's spec without the keys in which it differs from the method that it is a trial of."""
+    tests = without(trial.eval, {"lengths", "examples", "targets", *TRIAL_TESTS})
+    return replace(trial, task=without(trial.task, {"validation"}), eval=tests)
+
+
+def _inherit(written: Table, spec: RunSpec, origin: Path) -> tuple[Table, Changes]:
+    """Complete a method's table from its stored spec, and find where it then differs from what a new folder gets."""
+    stored = spec.study_keys()
+    try:
+        fresh = Method.read(written, origin)
+        fresh = replace(fresh, attention=filled(fresh.attention, StudySizes(**spec.sizes)))
+    except InputError:  # the file alone is incomplete, so a new folder would get nothing
+        return _read_completed(written, stored, origin)[0], {}
+    if min(fresh.eval.lengths or [math.inf]) < (spec.eval.get("targets") or 0):  # a shorter test has been added
+        stored["eval"] = without(spec.eval, {"targets"})
+    table, inherited = _read_completed(written, stored, origin)
+    changes = {key: (kept, default) for key, kept, default in differing_values(inherited, fresh.spec.study_keys())}
     # A default that follows from other values has not changed just because it has been filled in.
-    derived = {key for key, (_, default) in changes.items() if default is None and key[0] != "train"}
-    derived.add(("task", "validation"))
+    derived = {("eval", "lengths"), ("eval", "targets"), ("task", "validation")}
+    derived |= {key for key, (_, default) in changes.items() if key[0] == "ids" and default is None}
     if ("model", "width") in changes or ("model", "heads") in changes:
         derived |= {("model", "head_dim"), ("model", "feed_forward")}
-    return replace(draft, table=table), {key: values for key, values in changes.items() if key not in derived}
+    return table, {key: values for key, values in changes.items() if key not in derived}
+
+
+def _read_completed(written: Table, stored: Table, origin: Path) -> tuple[Table, Table]:
+    """Complete a method's table from stored keys. Return it, and all the keys that it then resolves to."""
+    table = _completed(written, stored)
+    if not named_files(table) <= named_files(written):  # the folder may be a stranger's
+        raise InputError("only the study file may name code to run")
+    return table, Method.read(table, origin).spec.study_keys()
 
 
 def _completed(written: Any, stored: Any, name: str = "") -> Any:
@@ -141,7 +171,8 @@ def _follow_others(
         if key == ("seeds",):
             draft = replace(draft, seeds=values[0][0])
         else:
-            draft = replace(draft, table=merge(draft.table, nest(key, values[0][0])))
+            value = {".".join(key): values[0][0]}
+            draft = replace(draft, table=with_values(draft.table, value), inherited=draft.inherited | value)
     return draft
 
 
@@ -152,18 +183,6 @@ def _is_alike(table: Table, other: Table, key: Key) -> bool:
     first = as_table(table.get(key[0], {}))
     second = as_table(other.get(key[0], {}))
     return all(first.get(option) == second.get(option) for option in ("kind", "path"))
-
-
-def _notices(changes: Mapping[str, Changes]) -> Iterator[str]:
-    for own in changes.values():
-        for key, (kept, default) in own.items():
-            if key == ("seeds",):
-                yield f"the study leaves seeds open, so it keeps this folder's {len(kept)}. Set seeds to add others"
-            else:
-                yield (
-                    f"the study leaves {'.'.join(key)} open, so it keeps this folder's {shorten(repr(kept))}. "
-                    f"A new folder would get {shorten(repr(default))}"
-                )
 
 
 def _training(table: Table) -> Table:

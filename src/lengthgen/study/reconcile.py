@@ -215,17 +215,21 @@ class _Planner:
     def _with_runs(self, name: str, record: MethodRecord, twin: MethodRecord | None) -> MethodRecord:
         """Name a method's runs: those that the file asks for, and those that have begun."""
         begun = self.plan.begun
-        training = self.training_of[name]
-        stem = slug(self.sharing[training][0])
-        if any(other.stem == stem for other in begun.values()):
-            stem += f"-{training[:6]}"
-        stem = twin.stem if twin else self.stems.setdefault(digest(record.spec.identity()), stem)
+        stem = twin.stem if twin else self._new_stem(name, record.spec)
         seeds = set(self._draft(name).seeds)
         for entry in begun[name].runs if name in begun else []:
             run = self.plan.folder.run(entry.run)
             if run.holds_results() or status_of(run).state != "waiting":
                 seeds.add(entry.seeds)
         return replace(record, stem=stem, runs=[RunEntry.named(stem, *pair) for pair in sorted(seeds)])
+
+    def _new_stem(self, name: str, spec: RunSpec) -> str:
+        """Name a new training after its first method. Trainings that prove equal once they are settled get one name."""
+        training = self.training_of[name]
+        stem = slug(self.sharing[training][0])
+        if any(other.stem == stem for other in self.plan.begun.values()):
+            stem += f"-{training[:6]}"
+        return self.stems.setdefault(digest(spec.identity()), stem)
 
     def _threads(self, method: Method, parameters: int, stack: int) -> int:
         """The CPU threads of a run. The count is fixed for each study, so that --jobs cannot change a result."""

@@ -7,19 +7,19 @@ from functools import reduce
 from itertools import product
 from operator import or_
 from pathlib import Path
+from typing import Any
 
 from lengthgen.config.options import has
+from lengthgen.config.registry import Choice
 from lengthgen.devices import Hardware
-from lengthgen.encodings import ENCODINGS
 from lengthgen.errors import InputError, under
 from lengthgen.evaluation import EvalConfig, Evaluator
 from lengthgen.ids import InputBounds
 from lengthgen.methods.limits import check_batches, check_model, check_tests
 from lengthgen.methods.method import Method
-from lengthgen.patterns import PATTERNS
 from lengthgen.store.files import digest
 from lengthgen.store.records import load_record
-from lengthgen.store.run_spec import RunSpec, Table
+from lengthgen.store.run_spec import RunSpec, Table, without
 from lengthgen.store.study_records import MethodRecord
 from lengthgen.study.file import MethodDraft, StudyFile
 from lengthgen.tasks import DataSource, Size
@@ -171,16 +171,19 @@ def _test_bounds(evaluator: Evaluator) -> InputBounds:
 
 
 def with_stored_tests(method: Method, stored: RunSpec) -> Method:
-    """Give an unchanged `eval.encoding` and `eval.pattern` the options that they had, in place of today's defaults.
-
-    A user's class keeps those of its own file, which may have changed.
-    """
+    """Give an unchanged `eval.encoding` and `eval.pattern` the options that they had, in place of today's defaults."""
     attention = method.test_attention
     asked = method.spec.eval
     if asked["encoding"] == stored.eval["encoding"]:
         pairs = zip(attention.encodings, stored.test_encoding, strict=True)
-        encodings = [choice if choice.plugin else ENCODINGS.choose(table) for choice, table in pairs]
+        encodings = [_with_options(choice, table) for choice, table in pairs]
         attention = replace(attention, encodings=encodings)
-    if asked["pattern"] == stored.eval["pattern"] and attention.pattern.plugin is None:
-        attention = replace(attention, pattern=PATTERNS.choose(stored.test_pattern))
+    if asked["pattern"] == stored.eval["pattern"]:
+        attention = replace(attention, pattern=_with_options(attention.pattern, stored.test_pattern))
     return replace(method, test_attention=attention)
+
+
+def _with_options(choice: Choice[Any], table: Table) -> Choice[Any]:
+    if choice.plugin is not None:  # its file may have changed, and has its own defaults
+        return choice
+    return replace(choice, config=type(choice.config).read(without(table, {"kind"})))

@@ -5,21 +5,25 @@ from pathlib import Path
 
 from lengthgen.launch.slurm.job import PrintingListener
 from lengthgen.launch.slurm.launcher import SlurmLauncher
+from lengthgen.report.publish import publish_study
 from lengthgen.store.files import read_json
 from lengthgen.store.folders import StudyFolder
+from lengthgen.store.records import load_record
 from lengthgen.study.file import StudyFile, read_methods
-from lengthgen.study.stages import run_study
+from lengthgen.study.stages import Command, run_study, stages_of
 
 
 def resume(file: Path) -> None:
-    command = read_json(file)
-    study = StudyFile(
-        command["label"], Path(command["origin"]), command["name"], command["overrides"], command["table"]
-    )
+    command = load_record(Command, read_json(file), file)
+    study = StudyFile(command.label, command.origin, command.name, command.overrides, command.table)
     read_methods(study, study.table)
-    folder = StudyFolder(Path(command["out"]))
-    launcher = SlurmLauncher(study.slurm, wait=False)
-    run_study(study, folder, command["methods"], launcher, PrintingListener(), command["first_stage"])
+    folder = StudyFolder(command.out)
+    if command.first_stage < len(stages_of(study, command.methods)):
+        launcher = SlurmLauncher(study.slurm, wait=False)
+        run_study(study, folder, command.methods, launcher, PrintingListener(), command.first_stage)
+    else:  # only the report is left, which a node without sbatch can write too
+        with folder.claimed(SlurmLauncher.lock_seconds):
+            publish_study(folder)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """Takes a study from its file to its report, one stage after another."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from lengthgen.config.options import OptionTable
 from lengthgen.devices import Hardware
 from lengthgen.launch import choose_launcher
 from lengthgen.launch.launcher import Launcher, StudyListener, Work
@@ -76,6 +77,25 @@ class StudyOutcome:
     queued: list[str]
 
 
+@dataclass
+class Command:
+    """A call of `run_study` as data. It holds the study's keys, since the file may change while jobs wait."""
+
+    label: str
+    origin: Path
+    name: str
+    overrides: OptionTable
+    table: OptionTable
+    out: Path
+    methods: list[str]
+    first_stage: int
+
+    @classmethod
+    def of(cls, study: StudyFile, folder: StudyFolder, chosen: Sequence[str], first_stage: int) -> Self:
+        keys = study.label, study.origin, study.name, study.overrides, study.table
+        return cls(*keys, folder.path.resolve(), list(chosen), first_stage)
+
+
 def stages_of(study: StudyFile, chosen: Sequence[str]) -> list[Stage]:
     """The trials of the tuned methods, then the methods, then those that start from them, and so on."""
     depths: dict[str, int] = {}
@@ -110,7 +130,7 @@ def run_study(
             if not work.stacks:
                 continue
             is_idle = False
-            work = replace(work, sequel=_command(study, folder, chosen, first_stage=number + 1))
+            work.sequel = dump_record(Command.of(study, folder, chosen, first_stage=number + 1))
             outcomes = launcher.launch(work, listener)
         outcomes = launcher.follow(work, outcomes, listener)
 
@@ -157,17 +177,3 @@ def _tell(plan: Plan, listener: StudyListener, told: set[str]) -> None:
             listener.notice(notice)
     for repair in plan.repairs:
         listener.repaired(repair)
-
-
-def _command(study: StudyFile, folder: StudyFolder, chosen: Sequence[str], first_stage: int) -> dict[str, Any]:
-    """This command as data, for `resume`. It holds the study's keys, since the file may change while jobs wait."""
-    return {
-        "label": study.label,
-        "origin": str(study.origin),
-        "name": study.name,
-        "table": dump_record(study.table),
-        "overrides": dump_record(study.overrides),
-        "out": str(folder.path.resolve()),
-        "methods": list(chosen),
-        "first_stage": first_stage,
-    }

@@ -19,9 +19,10 @@ from lengthgen.runs.starting import FREE_KEYS
 from lengthgen.store.folders import StudyFolder, trial_path
 from lengthgen.store.records import dump_record
 from lengthgen.store.run_records import LengthScores, RunStatus
-from lengthgen.store.run_spec import RunSpec
+from lengthgen.store.run_spec import RunSpec, differing_values
 from lengthgen.store.study_records import MethodRecord, RunEntry, Trial, TrialRun, TuningRecord
 from lengthgen.study.file import MethodDraft, StudyFile
+from lengthgen.study.open_keys import kept_notice
 from lengthgen.study.plan import Plan
 from lengthgen.study.reconcile import reconcile
 from lengthgen.study.repair import Inspection
@@ -64,9 +65,10 @@ class Tuner:
 
     def plan_trials(self, methods: Plan, hardware: Hardware) -> Plan:
         """Plan the trials of the undecided methods, and refuse those whose scores could not be compared."""
-        # From the plan's drafts, which have the folder's values. A decided method's trials only have a say in sizes.
-        drafts = self._study.methods | {name: methods.study.methods[name] for name in self.undecided}
-        trials = {name: _trials(name, draft) for name, draft in drafts.items()}
+        trials = {}
+        for name, draft in self._study.methods.items():  # a decided method's trials only have a say in sizes
+            table = with_values(draft.table, methods.study.methods[name].inherited)
+            trials[name] = _trials(name, replace(draft, table=table))
         study = replace(self._study, methods={trial: draft for own in trials.values() for trial, draft in own.items()})
         plan = reconcile(
             study, self.folder.trials(), [trial for name in self.undecided for trial in trials[name]], hardware
@@ -107,14 +109,19 @@ class Tuner:
         record = self._manifest.methods.get(name)
         stored = record.tuning.asked if record and record.tuning else self._manifest.tuning.get(name, {})
         open_keys = {key: value for key, value in stored.items() if key not in draft.tune.model_fields_set}
-        draft = replace(draft, tune=draft.tune.model_copy(update=open_keys))
+        for key, kept, default in differing_values(open_keys, dump_record(draft.tune), ("tune",)):
+            if key[1] in open_keys:
+                self.notices.append(kept_notice(key, kept, default))
+        tune = draft.tune.model_copy(update=open_keys)
+        draft = replace(draft, tune=tune)
         runs = [self.folder.run(entry.run) for entry in record.runs] if record else []
         if record is None or not any(run.holds_results() or in_use(run) for run in runs):
             return draft
-        if record.tuning is not None and record.tuning.asked == dump_record(draft.tune):
-            return replace(draft, tuning=record.tuning)
+        choice = record.tuning
+        if choice is not None and choice.asked == dump_record(tune) and choice.values in dump_record(tune.points()):
+            return replace(draft, tuning=choice)
         if name in self.chosen:
-            how = "without tuning" if record.tuning is None else "after tuning with other [tune] keys"
+            how = "without tuning" if choice is None else "after tuning with other [tune] keys"
             raise self.folder.different_study(f'method "{name}" was trained {how}')
         return draft
 

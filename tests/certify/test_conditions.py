@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 import lengthgen as lg
-from lengthgen.certify.conditions import check_conditions
+from lengthgen.certify.certificate import check_conditions
 from lengthgen.ids.coupled import CoupledIds
 from lengthgen.model import ModelConfig
 from lengthgen.patterns import IdWindowPattern

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.certify.conditions import check_conditions
+from lengthgen.certify.certificate import check_conditions
 from lengthgen.certify.contexts import StencilContexts
 from lengthgen.tasks.long_multiplication import MultiplicationRule
 from tests.support import formulas

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.certify.conditions import check_conditions
+from lengthgen.certify.certificate import check_conditions
 from lengthgen.model.block import CausalConvolution, Packing
 from tests.support.trainers import trainer_for
 

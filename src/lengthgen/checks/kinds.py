@@ -76,11 +76,10 @@ def _family_of(kind: str) -> Registry[Any]:
             raise InputError(f"{kind} must be a subclass of one of lengthgen's {names}")
     if user_file(kind) or kind.lower().endswith(".py"):
         ENCODINGS.choose(kind)  # its error says what is wrong with the name
-    known: list[str] = []
     for family in _FAMILIES:
         if kind in family.kinds:
             return family
-        known.extend(family.kinds)
+    known = [name for family in _FAMILIES for name in family.kinds]
     raise InputError(f'unknown kind "{kind}". {suggest(kind, known)}')
 
 

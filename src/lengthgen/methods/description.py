@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lengthgen.attention import Encoding, Pattern, Shape, Weighting
-from lengthgen.certify.conditions import check_conditions
+from lengthgen.certify.certificate import check_conditions
 from lengthgen.config.options import leaves
 from lengthgen.config.registry import Choice
 from lengthgen.devices import seeded

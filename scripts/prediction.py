@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from lengthgen.cli.terminal import show_table
-from lengthgen.report.kit import style
-from lengthgen.report.prediction import prediction
+from lengthgen.report.diagnoses import prediction
+from lengthgen.report.kit import plots
 from lengthgen.report.results import read_study_result
 from lengthgen.store.folders import StudyFolder
 
@@ -18,7 +18,7 @@ if __name__ == "__main__":
     for folder in sys.argv[2:]:
         for method in read_study_result(StudyFolder.open(folder)).methods:
             methods.setdefault(method.name, method)
-    with style.drawing():
+    with plots.drawing():
         table, rendered = prediction(list(methods.values()))
     show_table(table)
     Path(sys.argv[1]).write_bytes(rendered.svg)

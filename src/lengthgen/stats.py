@@ -1,11 +1,13 @@
-"""Statistics over seeds, as pure functions. Each imports its part of scipy, which is slow to load."""
+"""Statistics over seeds, as pure functions."""
 
 import math
 from collections.abc import Sequence
+from itertools import compress, takewhile
 from statistics import fmean, median, stdev
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy  # which loads each of its slow parts on first use
 
 FEWEST_SEEDS = 6
 """With fewer, even a method that wins on every seed does so by chance more than once in 20."""
@@ -23,20 +25,16 @@ class Interval(NamedTuple):
 
 def share_interval(successes: int, trials: int, method: Literal["wilson", "exact"]) -> Interval:
     """An interval for a share: Wilson's, or Clopper and Pearson's exact one, which always covers at least 95%."""
-    from scipy.stats import binomtest
-
-    low, high = binomtest(successes, trials).proportion_ci(method=method)
+    low, high = scipy.stats.binomtest(successes, trials).proportion_ci(method=method)
     return Interval(successes / trials, float(low), float(high))
 
 
 def mean_interval(values: Sequence[float]) -> Interval:
     """Student's interval for a mean. With few seeds it keeps its coverage, which a bootstrap does not."""
-    from scipy.special import stdtrit
-
     mean = fmean(values)
     if len(values) < 2:
         return Interval(mean, math.nan, math.nan)
-    half = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
+    half = float(scipy.special.stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
     return Interval(mean, mean - half, mean + half)
 
 
@@ -56,9 +54,7 @@ def bounded_difference(differences: Sequence[float]) -> Interval:
 
 def median_interval(values: Sequence[float]) -> Interval:
     """The sign test's interval for a median. It holds for any distribution, and needs `FEWEST_SEEDS` values."""
-    from scipy.stats import quantile_test
-
-    low, high = quantile_test(values).confidence_interval()
+    low, high = scipy.stats.quantile_test(values).confidence_interval()
     return Interval(median(values), float(low), float(high))
 
 
@@ -76,12 +72,8 @@ def crossed_interval(by_seed: Sequence[float], by_stretch: Sequence[float]) -> I
 
 def last_passing(lengths: Sequence[int], passed: Sequence[bool]) -> int | None:
     """The last length before the first that fails, or None if the shortest fails."""
-    last = None
-    for length, passes in zip(lengths, passed, strict=True):
-        if not passes:
-            break
-        last = length
-    return last
+    passing = list(compress(lengths, takewhile(bool, passed)))
+    return passing[-1] if passing else None
 
 
 def variance_shares(grid: np.ndarray) -> tuple[float, ...] | None:
@@ -102,8 +94,6 @@ def variance_shares(grid: np.ndarray) -> tuple[float, ...] | None:
 
 def rank_correlation(x: Sequence[float], y: Sequence[float]) -> float:
     """Spearman's rank correlation, or NaN if either side is constant."""
-    from scipy.stats import spearmanr
-
     if len(set(x)) < 2 or len(set(y)) < 2:
         return math.nan
-    return float(spearmanr(x, y).statistic)
+    return float(scipy.stats.spearmanr(x, y).statistic)

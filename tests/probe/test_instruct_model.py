@@ -9,8 +9,7 @@ from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.pretrained.predictor import ContextReader, Request
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe.passages import select
-from lengthgen.probe.quizzes.frame import frame_of
-from lengthgen.probe.quizzes.quiz import PromptWriter
+from lengthgen.probe.quizzes.quiz import PromptWriter, frame_of
 from lengthgen.probe.quizzes.tasks import task_quizzes
 
 pytestmark = pytest.mark.hub

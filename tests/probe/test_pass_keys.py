@@ -3,9 +3,8 @@
 import pytest
 
 from lengthgen.errors import InputError
-from lengthgen.probe.quizzes.frame import Frame
 from lengthgen.probe.quizzes.pass_keys import pass_key_quizzes
-from lengthgen.probe.quizzes.quiz import PromptWriter
+from lengthgen.probe.quizzes.quiz import Frame, PromptWriter
 from tests.support.probes import BYTE_TOKENS
 from tests.support.tiny_models import byte_tokenizer
 

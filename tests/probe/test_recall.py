@@ -6,9 +6,8 @@ import json
 import pytest
 
 from lengthgen.config.registry import built_in_kind
-from lengthgen.probe.quizzes.frame import frame_of
 from lengthgen.probe.quizzes.questions import read_questions
-from lengthgen.probe.quizzes.quiz import USER_TASK, Question
+from lengthgen.probe.quizzes.quiz import USER_TASK, Question, frame_of
 from tests.support.probes import probe_rows, probe_values, random_document, run_probe, save_model
 from tests.support.readers import TOKENIZER, read_by_rule
 from tests.support.tiny_models import CHAT, byte_tokenizer

@@ -13,7 +13,7 @@ from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe.report import tables
-from lengthgen.probe.report.choice import Findings
+from lengthgen.probe.report.results import ProbeResult
 from lengthgen.probe.runner import ProbeRunner
 from lengthgen.store.probe_folder import ProbeFolder
 from lengthgen.store.run_records import DiagnosisRecord
@@ -190,7 +190,7 @@ def test_mpt_has_its_true_loss_past_the_limit_of_its_code(tmp_path, blank_figure
 def test_todays_models_are_probed_and_the_printed_code_runs(
     family, method, texts, tmp_path, monkeypatch, blank_figures
 ):
-    monkeypatch.setattr(Findings, "_choose", lambda *_: method)
+    monkeypatch.setattr(ProbeResult, "_choose", lambda *_: method)
     monkeypatch.chdir(tmp_path)
     folder = save_model(tmp_path / "my model", family)
     code, shown, err = run_probe(folder, texts, "out", "--lengths", 128, "--methods", method, "--documents", 1)

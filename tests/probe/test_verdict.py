@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 
 from lengthgen.probe.report import verdict
-from lengthgen.probe.report.choice import Findings, Standing, best
+from lengthgen.probe.report.choice import Standing, best
 from lengthgen.probe.report.results import ProbeResult
-from lengthgen.store.probe_folder import ProbeFolder
-from lengthgen.store.probe_records import ExtensionRecord
+from lengthgen.store.probe_folder import ExtensionRecord, ProbeFolder
 from tests.support.pinned import STORED
 
 LENGTHS, QUESTIONS = (16, 32, 64, 128), 40
@@ -42,7 +41,7 @@ def findings_of(losses, recall=None, own=0):
     assert (stored.claimed, stored.trained, stored.reference) == (64, 64, 64)
     results = [result | {"memory": None, "seconds": 1, "device": "cpu"} for result in results]
     record = replace(stored, lengths=list(LENGTHS), short=16, shown=list(losses), results=results)
-    return Findings(ProbeResult(record, STORED))
+    return ProbeResult(record, STORED)
 
 
 def verdict_on(losses, recall=None):
@@ -126,7 +125,7 @@ def test_a_loss_above_truncations_is_not_called_a_gain(loss, words):
 
 def test_a_method_that_was_judged_at_each_inputs_length_is_used_so():
     findings = findings_of({"stock": BREAKS, "truncate": HOLDS, "dynamic": [3.5, 3.0, 3.0, 2.0]})
-    findings.probe.record.methods["dynamic"] = ExtensionRecord({"factor": 1.0}, True, True, None)
+    findings.record.methods["dynamic"] = ExtensionRecord({"factor": 1.0}, True, True, None)
     code = verdict.usage(findings)
     assert ('"dynamic", length=inputs["input_ids"].shape[1] + 64, factor=1.0' in code, "export" in code) == (
         True,

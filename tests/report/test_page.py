@@ -6,7 +6,7 @@ import matplotlib
 from matplotlib import font_manager
 
 import lengthgen as lg
-from lengthgen.report.kit.style import find_fonts
+from lengthgen.report.kit.plots import find_fonts
 from tests.support.commands import command, write_study
 from tests.support.studies import ADDITION, TEXT, csv_rows, write_books
 

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from lengthgen.report.kit import style
-from lengthgen.report.prediction import prediction
+from lengthgen.report.diagnoses import prediction
+from lengthgen.report.kit import plots
 from tests.support.results import made_up_method
 
 
@@ -13,7 +13,7 @@ def test_diagnostics_are_ranked_against_extrapolation():
         for cell in (cell for run in result.runs for cell in run.scores.cells.values()):
             cell.diagnosis = SimpleNamespace(fields={"90": [1, 3, 2, 4, 5][n]})
             cell.metrics |= {"receptive_field": cell.length * n + 1, "resolution": 1 / (1 + n * (cell.length > 10))}
-    with style.drawing():
+    with plots.drawing():
         table, _ = prediction(methods)
     assert table.header[1:] == ["10 runs", "5 methods"]
     assert [row[2] for row in table.rows] == ["+1.00", "+1.00", "+0.90", "–", "-1.00", "-1.00"]

@@ -248,11 +248,11 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
     header = ["encoding", "resolution", "first head", "last head", "fit of the last head"]
     show_table(Table(f"Over {distances:,} distances t", "", header, rows))
     if out is not None:
-        from lengthgen.report.diagnosis_figures import score_curves
-        from lengthgen.report.kit import style
+        from lengthgen.report.diagnoses import score_curves
+        from lengthgen.report.kit import plots
         from lengthgen.report.kit.page import save_figure
 
-        with style.drawing():
+        with plots.drawing():
             figure = score_curves(scores)
         save_figure(figure, out)
         print(f"Figure: {out / figure.name}.svg")

@@ -6,7 +6,7 @@ from lengthgen.cli.terminal import LINE_SECONDS, ProgressBars, duration
 
 
 class ProbeProgress(ProgressBars):
-    """Shows a probe's progress on standard error, as the `ProbeListener` of its runner."""
+    """Shows a probe's progress on standard error."""
 
     def begin(self, seconds: float, stored: int) -> None:
         outlook = f"this will take about {duration(seconds)}" if seconds else "nothing is left to do"

@@ -1,5 +1,6 @@
 """The command for pretrained models."""
 
+from contextlib import nullcontext
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -73,43 +74,26 @@ def probe(
 
     with under("--lengths"):
         lengths = lengths and ",".join(split_numbers(lengths))
-    flags: dict[str, object] = {
-        "model": model,
-        "settings": reduce(merge, map(read_override, settings), {}),
-        "text": text,
-        "field": field,
-        "lengths": _split(lengths),
-        "methods": _split(methods),
-        "measure": _split(measure),
-        "documents": documents,
-        "targets": targets,
-        "trials": trials,
-        "train_length": train_length,
-        "dtype": dtype,
-        "trust_code": trust_code,
-        "questions": questions and str(questions),
-        "quick": quick,
-        "template": template,
-        "judge": judge,
-    }
-    options = ProbeOptions.read({key: value for key, value in flags.items() if value is not None})
+    # A flag sets the option of the same name.
+    flags = {name: value for name, value in locals().items() if name in ProbeOptions.model_fields and value is not None}
+    for name in flags.keys() & {"lengths", "methods", "measure"}:
+        flags[name] = [part.strip() for part in flags[name].split(",") if part.strip()]
+    flags["questions"] = questions and str(questions)
+    flags["settings"] = reduce(merge, map(read_override, settings), {})
+    options = ProbeOptions.read(flags)
     folder = ProbeFolder((out or Path("out") / f"probe-{slug(Path(model).name.lower())}").expanduser())
     stored = folder.manifest() if folder.manifest_file.is_file() else None
     with without_denormals(), ProbeProgress() as display:
-        runner = ProbeRunner(ProbePlan(options, find_devices(device)[0], stored), folder, display)
-        if dry_run:
-            runner.prepare()
-            return
-        with folder.claimed():
-            runner.prepare()
-            runner.run()
+        runner = ProbeRunner(ProbePlan(options, find_devices(device)[0], stored), folder)
+        with nullcontext() if dry_run else folder.claimed():
+            runner.check_folder()
+            for note in runner.plan.notes:
+                display.notice(note)
+            display.begin(*runner.estimate())
+            if dry_run:
+                return
+            runner.run(display.update)
     show_probe(folder)
-
-
-def _split(listed: str | None) -> list[str] | None:
-    if listed is None:
-        return None
-    return [part.strip() for part in listed.split(",") if part.strip()]
 
 
 def show_probe(folder: "ProbeFolder") -> None:
@@ -118,15 +102,14 @@ def show_probe(folder: "ProbeFolder") -> None:
     from lengthgen.probe.report import tables, verdict
     from lengthgen.probe.report.page import publish_probe
 
-    findings = publish_probe(folder)
-    for heading, text in verdict.sentences(findings):
+    result = publish_probe(folder)
+    for heading, text in verdict.sentences(result):
         print(f"{heading}: {text}")
     print()
-    usage = verdict.usage(findings)
+    usage = verdict.usage(result)
     if usage:
         print(usage, end="\n\n")
-    probe = findings.probe
-    shown = [*tables.effective_lengths(findings), tables.losses(probe), tables.key_losses(probe)]
-    for table in [*shown, *tables.pass_keys(probe), tables.diagnoses(probe), tables.costs(probe)]:
+    shown = [*tables.effective_lengths(result), tables.losses(result), tables.key_losses(result)]
+    for table in [*shown, *tables.pass_keys(result), tables.diagnoses(result), tables.costs(result)]:
         show_table(table)
     print(f"Report: {folder.report}")

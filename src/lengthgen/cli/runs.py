@@ -147,7 +147,7 @@ def diagnose(
         examples: For the receptive field. By default 64, and fewer on long inputs.
         skip_first: Leave key 0, often a sink, out of the mean scores and the resolution.
     """
-    from lengthgen.report import diagnosis_tables
+    from lengthgen.report import diagnoses
     from lengthgen.report.page import write_page
     from lengthgen.report.results import run_result
     from lengthgen.runs.measuring import diagnosed_sizes
@@ -174,9 +174,9 @@ def diagnose(
         folder = measurers[0].stored.folder
         result = run_result(folder, records, scores)
         if measurers[0].stores:
-            write_page(result, folder.path / "diagnosis.html", folder.path / "figures")
-    show_table(diagnosis_tables.diagnoses(result.methods, one_run=True))
-    show_table(diagnosis_tables.readings(result.methods))
+            write_page(result, folder.path / "diagnosis.html")
+    show_table(diagnoses.every_diagnosis(result.methods, one_run=True))
+    show_table(diagnoses.readings(result.methods))
     if measurers[0].stores:
         print(f"Figures: {folder.path / 'diagnosis.html'}")
 

@@ -184,14 +184,14 @@ def report(folder: Path, /, *, methods: str | None = None, baseline: str | None 
 
 
 def show_result(result: "StudyResult") -> None:
-    from lengthgen.report import choices, comparisons, diagnosis_tables, score_tables
+    from lengthgen.report import choices, comparisons, diagnoses, score_tables
     from lengthgen.report.page import font_notes
 
     for group in result.groups():
         measured = in_report_order(name for method in group for name in method.measured)
         metrics = [name for name in measured if name.partition("@")[0] in (group[0].metric, "exact_match_hard")]
         tables = [score_tables.scores(group, metric) for metric in metrics]
-        tables += [score_tables.verdicts(group), diagnosis_tables.readings(group)]
+        tables += [score_tables.verdicts(group), diagnoses.readings(group)]
         if result.baseline is not None:
             tables += [compare(group, result.baseline) for compare in (comparisons.seeds_won, comparisons.differences)]
         for place, table in enumerate(tables):

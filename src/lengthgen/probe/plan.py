@@ -19,9 +19,9 @@ from lengthgen.pretrained.model_info import UnsupportedError, causal_model, clai
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe.options import ProbeOptions
 from lengthgen.probe.passages import PassageSelection, select
-from lengthgen.probe.quizzes.frame import frame_of, leading_tokens
 from lengthgen.probe.quizzes.questions import read_questions
-from lengthgen.store.probe_records import ExtensionRecord, ProbeIdentity, ProbeManifest
+from lengthgen.probe.quizzes.quiz import frame_of, leading_tokens
+from lengthgen.store.probe_folder import ExtensionRecord, ProbeIdentity, ProbeManifest
 from lengthgen.version import __version__
 
 BASELINES = ("stock", "truncate")
@@ -75,7 +75,9 @@ class ProbePlan:
         self.extensions = [name for name in self.methods if name not in BASELINES]
         self._split_passages(selection)
         self.identity = ProbeIdentity(_fingerprint(self.model), self.dtype, selection.corpus, self._model_settings())
-        self._check_memory()
+        size = 8 * self.longest * self.config.hidden_size * self.model.get_input_embeddings().weight.element_size()
+        if not self.table_rows:  # a model with a table never reads past it
+            require_memory(size, f"{self.longest:,} tokens", self.device)
 
     def _check_input(self) -> None:
         options = self.options
@@ -100,6 +102,7 @@ class ProbePlan:
         self.model, tokenizer = load_pretrained(options.model, self.device, self.dtype, options.trust_code)
         self.config = self.model.config.get_text_config()
         self.check = SelfCheck(causal_model(self.model))
+        self.table_rows = table_rows(self.model)
         self.claimed = claimed_length(self.model.config)
         trained = options.train_length or self.claimed
         if trained is None:
@@ -237,11 +240,6 @@ class ProbePlan:
             self.notes.append(f"there is text to report on {len(self.passages)} of {self._wanted_passages} passages")
         if len(selection.documents) < len(used):
             self.notes.append("some passages come from the same document, so the intervals may be too narrow")
-
-    def _check_memory(self) -> None:
-        size = 8 * self.longest * self.config.hidden_size * self.model.get_input_embeddings().weight.element_size()
-        if not table_rows(self.model):  # a model with a table never reads past it
-            require_memory(size, f"{self.longest:,} tokens", self.device)
 
     @property
     def picks_finalists(self) -> bool:

@@ -3,13 +3,13 @@
 import math
 import mmap
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from threading import Event, Thread
-from typing import Protocol
 
 import torch
 
@@ -21,11 +21,15 @@ from lengthgen.probe.measures.key_tokens import KeyTokenMeasure
 from lengthgen.probe.measures.loss import LossMeasure
 from lengthgen.probe.measures.recall import RecallMeasure
 from lengthgen.probe.plan import BASELINES, ProbePlan
-from lengthgen.probe.quizzes.quiz import InformativeQuestions
-from lengthgen.probe.report.choice import Findings, Standing, ranked
+from lengthgen.probe.report.choice import Standing, ranked
 from lengthgen.probe.report.results import ProbeResult
-from lengthgen.store.probe_folder import ProbeFolder
-from lengthgen.store.probe_records import Answer, Cost, LossValues, Measurement, OutOfRange, RecallValues, Values
+from lengthgen.store.probe_folder import (
+    Cost,
+    Measurement,
+    OutOfRange,
+    ProbeFolder,
+    Values,
+)
 from lengthgen.store.records import dump_record
 
 _FINALISTS = 3
@@ -35,55 +39,33 @@ _STATM = Path("/proc/self/statm")
 _SAMPLE_SECONDS = 0.02
 
 _Work = list[PlannedMeasurement]
-
-
-class ProbeListener(Protocol):
-    """Receives a probe's progress."""
-
-    def notice(self, text: str) -> None: ...
-
-    def begin(self, seconds: float, stored: int) -> None:
-        """Learn how long the probe should take, and how many measurements are stored already."""
-
-    def update(self, text: str, share: float, seconds_left: float) -> None: ...
+Progress = Callable[[str, float, float], None]
+"""Is told what is being measured, the share of the probe that is done, and the seconds that are left."""
 
 
 class ProbeRunner:
     """Takes the measurements that a probe's folder lacks, and ranks the methods."""
 
-    def __init__(self, plan: ProbePlan, folder: ProbeFolder, listener: ProbeListener) -> None:
+    def __init__(self, plan: ProbePlan, folder: ProbeFolder) -> None:
         self.plan = plan
         self.folder = folder
-        self.listener = listener
         self.device = torch.device(plan.device)
         self.loss = LossMeasure(plan)
         self.recall = RecallMeasure(plan)
         self.key_tokens = KeyTokenMeasure(plan)
         self.diagnosis = DiagnosisMeasure(plan)
+        self.controls = list(self.recall.controls())
+        self.manifest = plan.manifest(_hardware(self.device), self.recall.short)
         self._flops_done = 0.0
         # The pace behind the estimate of time. It starts from a trial pass, and takes in every measurement.
         self._timed_seconds = 0.0
         self._timed_flops = 1.0
 
-    def prepare(self) -> None:
-        """Check the folder and estimate the time. Nothing is written."""
+    def check_folder(self) -> None:
+        """Refuse a folder that holds anything but this probe."""
         self.folder.refuse_if_foreign()
-        if self.folder.manifest_file.exists():
-            self._refuse_another_probe()
-        for note in self.plan.notes:
-            self.listener.notice(note)
-        controls = list(self.recall.controls())
-        informative = None if self._missing(controls) else self._informative(controls)
-        screening = self._screening(informative)
-        ranking = None if self._missing(screening) else self._rank(screening)
-        work = controls + screening + self._in_full(self._finalists(ranking), informative)
-        missing = self._missing(work)
-        if missing:
-            self._time_a_pass()
-        stored = len(self._distinct(work)) - len(missing)
-        self.listener.begin(self._seconds(sum(item.flops for item in missing)), stored)
-
-    def _refuse_another_probe(self) -> None:
+        if not self.folder.manifest_file.exists():
+            return
         stored, wanted = self.folder.manifest().identity, self.plan.identity
         others = [words for part, words in _OTHER_IDENTITY.items() if getattr(stored, part) != getattr(wanted, part)]
         # Only the settings that both have are compared, since transformers adds new ones.
@@ -92,59 +74,52 @@ class ProbeRunner:
         if others:
             raise InputError(f"{self.folder.path} holds a probe of {others[0]}. Choose another --out.")
 
-    def run(self) -> None:
-        manifest = self.plan.manifest(_hardware(self.device), self.recall.short)
+    def estimate(self) -> tuple[float, int]:
+        """The seconds that the probe should take, and the number of measurements stored already. Nothing is written."""
+        _, stages = self._stages()
+        work = self._distinct(chain(*stages))
+        missing = self._missing(work)
+        if missing:
+            self._time_a_pass()
+        return self._seconds(sum(item.flops for item in missing)), len(work) - len(missing)
+
+    def run(self, progress: Progress) -> None:
         # A finished probe keeps its results until this one has its own. Either way the manifest is written first,
         # in today's format, so that an older release refuses the folder before a measurement is renamed.
         stored = self.folder.manifest() if self.folder.manifest_file.exists() else None
-        self.folder.write_manifest(stored if stored and stored.results is not None else manifest)
+        self.folder.write_manifest(stored if stored and stored.results is not None else self.manifest)
+        for stage in range(3):
+            finalists, stages = self._stages()
+            self._measure(stages[stage], chain(*stages[stage + 1 :]), progress)
+        result = self._result(chain(*stages), finalists)
+        self.folder.write_manifest(replace(result.record, chosen=result.chosen))
 
-        controls = list(self.recall.controls())
-        guessed = self._finalists(None)
-        self._measure(controls, later=self._screening(None) + self._in_full(guessed, None))
-        informative = self._informative(controls)
-        screening = self._screening(informative)
-        self._measure(screening, later=self._in_full(guessed, informative))
-        finalists = self._finalists(self._rank(screening))
-        in_full = self._in_full(finalists, informative)
-        self._measure(in_full, later=[])
+    def _stages(self) -> tuple[list[str], list[_Work]]:
+        """The finalists, and the work of the three stages: the controls, the screening and the measurements in full.
 
-        work = controls + screening + in_full
-        results = [dump_record(item.place) | self.folder.measurement(item.settings).dump() for item in work]
-        manifest = replace(manifest, shown=finalists, results=results)
-        chosen = Findings(ProbeResult(manifest, self.folder.manifest_file)).chosen
-        self.folder.write_manifest(replace(manifest, chosen=chosen))
-
-    def _screening(self, informative: InformativeQuestions | None) -> _Work:
-        return [*self.loss.screening(), *self.recall.screening(informative)]
-
-    def _in_full(self, names: list[str], informative: InformativeQuestions | None) -> _Work:
+        Each stage depends on the results of those before it, and is a guess until they are stored.
+        """
+        informative = None if self._missing(self.controls) else self._result(self.controls, []).informative
+        screening = [*self.loss.screening(), *self.recall.screening(informative)]
+        names = self._finalists(None if self._missing(screening) else self._rank(screening))
         on_passages = [*self.key_tokens.in_full(), *self.loss.in_full(names), *self.diagnosis.in_full(names)]
-        return [*on_passages, *self.recall.in_full(names, informative)]
+        return names, [self.controls, screening, [*on_passages, *self.recall.in_full(names, informative)]]
 
-    def _values(self, work: _Work, measure: str, method: str) -> list[Values]:
-        items = [item for item in work if item.place.measure == measure and item.place.method == method]
-        return [self.folder.measurement(item.settings).values for item in items]
-
-    def _answers(self, work: _Work, measure: str, method: str) -> list[Answer]:
-        answered = [values for values in self._values(work, measure, method) if isinstance(values, RecallValues)]
-        return [answer for values in answered for answer in values.answers]
-
-    def _informative(self, controls: _Work) -> InformativeQuestions:
-        short = self._answers(controls, "short", "stock")
-        return InformativeQuestions.find(short, self._answers(controls, "unaided", "stock"))
+    def _result(self, work: Iterable[PlannedMeasurement], shown: list[str]) -> ProbeResult:
+        results = [dump_record(item.place) | self.folder.measurement(item.settings).dump() for item in work]
+        return ProbeResult(replace(self.manifest, shown=shown, results=results), self.folder.manifest_file)
 
     def _rank(self, screening: _Work) -> list[str]:
         def changes_short_inputs(name: str) -> bool:
             shortest = self.plan.lengths[0]
             return not self.plan.methods[name].for_input(shortest).leaves_alone(shortest)
 
+        result = self._result(screening, [])
         standings = {}
         for name in sorted(self.plan.extensions, key=changes_short_inputs):  # the first wins a tie
-            found = self._values(screening, "screening", name)
-            losses = [values.comparable_loss if isinstance(values, LossValues) else math.inf for values in found]
-            scores = [answer.score for answer in self._answers(screening, "screened_recall", name)]
-            standings[name] = Standing(fmean(losses or [0]), fmean(scores or [0]))
+            losses = result.losses(name, result.longest, "screening")  # none if the length is out of range
+            scores = [answer.score for answer in result.answers("screened_recall", name)]
+            standings[name] = Standing(fmean(losses or [math.inf]), fmean(scores or [0]))
         return ranked(standings)
 
     def _finalists(self, ranking: list[str] | None) -> list[str]:
@@ -159,14 +134,14 @@ class ProbeRunner:
         best = list(dict.fromkeys(ranking[:1] + seeing_all[:1] + ranking))[:_FINALISTS]
         return [name for name in shown if name in (*BASELINES, *best)]
 
-    def _distinct(self, work: _Work) -> _Work:
+    def _distinct(self, work: Iterable[PlannedMeasurement]) -> _Work:
         """Keep the first of the measurements that share a file."""
         by_file: dict[Path, PlannedMeasurement] = {}
         for item in work:
             by_file.setdefault(self.folder.measurement_file(item.settings), item)
         return list(by_file.values())
 
-    def _missing(self, work: _Work) -> _Work:
+    def _missing(self, work: Iterable[PlannedMeasurement]) -> _Work:
         return [item for item in self._distinct(work) if not self.folder.has_measurement(item.settings)]
 
     def _time_a_pass(self) -> None:
@@ -181,7 +156,7 @@ class ProbeRunner:
     def _seconds(self, flops: float) -> float:
         return flops * self._timed_seconds / self._timed_flops
 
-    def _measure(self, work: _Work, later: _Work) -> None:
+    def _measure(self, work: _Work, later: Iterable[PlannedMeasurement], progress: Progress) -> None:
         """Take and store what is missing of `work`. `later` only counts toward the estimate of time."""
         for item in work:
             self.folder.migrate_measurement(item.settings)
@@ -189,7 +164,7 @@ class ProbeRunner:
         left = sum(item.flops for item in missing + self._missing(later))
         for item in missing:
             title = f"{item.place.measure}: {item.place.method} at {item.place.length:,}"
-            self.listener.update(title, self._flops_done / max(self._flops_done + left, 1), self._seconds(left))
+            progress(title, self._flops_done / max(self._flops_done + left, 1), self._seconds(left))
             with _metered(self.device) as cost:
                 values = _take(item, title)
             self.folder.write_measurement(item.settings, Measurement(values, cost))

@@ -94,12 +94,10 @@ def trials(methods: list[MethodResult]) -> Table:
 
 
 def _mean_score(method: MethodResult, trial: Trial, lengths: list[int]) -> str:
-    worst = METRICS[method.metric].worst
-    scores = []
-    for run in trial.runs:
-        scores += [worst if score is None else score for length, score, _ in run.scores if length in lengths]
+    scores = [score for run in trial.runs for length, score, _ in run.scores if length in lengths]
     mean = fmean if method.bounded else geometric_mean
-    return number(mean(scores), method.bounded) if scores else NOTHING
+    worst = METRICS[method.metric].worst
+    return number(mean(worst if score is None else score for score in scores), method.bounded) if scores else NOTHING
 
 
 def setting_cell(value: Any) -> Any:

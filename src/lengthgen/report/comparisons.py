@@ -16,6 +16,7 @@ _MOST_IN_ALL_PAIRS = 8
 """The most methods that are compared in all pairs. With more, each is compared with the first on its task."""
 ScorePairs = list[tuple[float, float]]
 """Two methods' scores at one length, for each seed that both have."""
+_Cell = Callable[[ScorePairs], str]
 
 
 def seeds_won(methods: list[MethodResult], baseline: str | None = None) -> Table:
@@ -32,10 +33,8 @@ def seeds_won(methods: list[MethodResult], baseline: str | None = None) -> Table
             return f"{tally}: {_TOO_FEW}"
         _, low, high = stats.share_interval(won, decided, "exact")
         verdict = "unclear"
-        if low > 0.5:
-            verdict = "better"
-        elif high < 0.5:
-            verdict = "worse"
+        if not low <= 0.5 <= high:
+            verdict = "better" if low > 0.5 else "worse"
         return f"{tally} ({low:.2f}–{high:.2f}): {verdict}"
 
     note = (
@@ -62,14 +61,7 @@ def mean_differences(methods: list[MethodResult], baseline: str | None = None) -
     return _paired("Mean differences", note, bounded, baseline, "−", partial(_points, stats.bounded_difference))
 
 
-def _paired(
-    title: str,
-    note: str,
-    methods: list[MethodResult],
-    baseline: str | None,
-    sign: str,
-    text: Callable[[ScorePairs], str],
-) -> Table:
+def _paired(title: str, note: str, methods: list[MethodResult], baseline: str | None, sign: str, text: _Cell) -> Table:
     """Make a table with a row for each comparison and a column for each length. `text` writes a cell."""
     lengths = lengths_of(methods)
     rows = []
@@ -120,10 +112,8 @@ def _ratio(pairs: ScorePairs) -> str:
 
 
 def _interval_text(interval: stats.Interval, write: Callable[[float], str]) -> str:
-    value, low, high = interval
-    if math.isnan(low):
-        return f"{write(value)} ({_TOO_FEW})"
-    return f"{write(value)} ({write(low)} to {write(high)})"
+    ends = _TOO_FEW if math.isnan(interval.low) else f"{write(interval.low)} to {write(interval.high)}"
+    return f"{write(interval.value)} ({ends})"
 
 
 def context_gains(methods: list[MethodResult]) -> Table:

@@ -6,12 +6,10 @@ from pathlib import Path
 
 from lengthgen.errors import shorten
 from lengthgen.metrics import describe_metric, in_report_order
-from lengthgen.report import choices, comparisons, diagnosis_tables, score_figures, score_tables, seed_tables
-from lengthgen.report.diagnosis_figures import diagnosis_figures
+from lengthgen.report import choices, comparisons, diagnoses, score_figures, score_tables
 from lengthgen.report.kit.page import Section, write_report
-from lengthgen.report.kit.style import RenderedFigure, find_fonts
+from lengthgen.report.kit.plots import RenderedFigure, find_fonts
 from lengthgen.report.kit.tables import Table
-from lengthgen.report.prediction import prediction
 from lengthgen.report.results import MethodResult, RunResult, StudyResult
 from lengthgen.report.score_tables import cells_of
 from lengthgen.store.records import dump_record
@@ -32,20 +30,20 @@ def _sections(methods: list[MethodResult], baseline: str | None) -> Iterator[Sec
             score_tables.scores(methods, headline),
             comparisons.context_gains(methods),
             *score_figures.by_swept_number(methods),
-            diagnosis_tables.certificates(methods),
+            diagnoses.certificates(methods),
         ],
     )
     yield Section(
         "How reliably",
         [
             *score_figures.by_method(methods),
-            seed_tables.seeds_by_length(methods),
+            score_tables.seeds_by_length(methods),
             comparisons.seeds_won(methods, baseline),
             comparisons.differences(methods, baseline),
             *score_figures.seed_grids(methods),
-            seed_tables.variance(methods),
-            seed_tables.extremes(methods),
-            seed_tables.every_run(methods),
+            score_tables.variance(methods),
+            score_tables.extremes(methods),
+            score_tables.every_run(methods),
         ],
         [comparisons.mean_differences(methods, baseline)],
     )
@@ -58,8 +56,8 @@ def _sections(methods: list[MethodResult], baseline: str | None) -> Iterator[Sec
     yield Section("Other measures", others)
     yield Section(
         "Diagnostics",
-        [diagnosis_tables.readings(methods), *diagnosis_figures(methods), *prediction(methods)],
-        [diagnosis_tables.diagnoses(methods), diagnosis_tables.resolutions(methods)],
+        [diagnoses.readings(methods), *diagnoses.figures(methods), *diagnoses.prediction(methods)],
+        [diagnoses.every_diagnosis(methods), diagnoses.resolutions(methods)],
     )
 
 
@@ -148,7 +146,7 @@ def _labels(study: StudyResult) -> str:
 
 def font_notes(study: StudyResult) -> list[str]:
     """Warn if the figures need letters that no installed font has."""
-    missing = find_fonts(_labels(study)).missing
+    _, missing = find_fonts(_labels(study))
     if not missing:
         return []
     return [
@@ -157,17 +155,16 @@ def font_notes(study: StudyResult) -> list[str]:
     ]
 
 
-def write_page(study: StudyResult, page: Path, figure_folder: Path, table_folder: Path | None = None) -> None:
+def write_page(study: StudyResult, page: Path, tables: Path | None = None) -> None:
     """Write a study's page, with its figures and, if there is a folder for them, its tables as LaTeX."""
     folders = {run.folder.path: run.folder for method in study.methods for run in method.runs}  # methods may share runs
     mistakes = {method.name: _mistakes(method) for method in study.methods}
     write_report(
         page,
-        figure_folder,
+        tables,
         "study.html",
         _sections_of_all_groups(study),
         _labels(study),
-        tables=table_folder,
         name=study.name,
         hidden=study.hidden,
         selects=any(method.record.select for method in study.methods),

@@ -88,7 +88,7 @@ class MethodResult:
 
     def value(self, run: RunResult, length: int, metric: str | None = None, second: int | None = None) -> float | None:
         metric = metric or self.metric
-        if run.diverged and is_metric(metric) and (metric == self.metric or self.has(metric)):
+        if run.diverged and is_metric(metric) and (metric == self.metric or metric in self.measured):
             tested = (length, second) in self._planned or (second is None and length in self.all_lengths)
             return describe_metric(metric).worst if tested else None
         cell = run.cell(length, second)
@@ -106,9 +106,6 @@ class MethodResult:
     def measured(self) -> set[str]:
         """The names of all that some run has a value of."""
         return {name for run in self.runs for cell in run.scores.cells.values() for name in cell.metrics}
-
-    def has(self, metric: str) -> bool:
-        return metric in self.measured
 
     def out_of_range(self, length: int) -> str | None:
         """Why the method cannot take this length, if it cannot."""

@@ -5,38 +5,35 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-from matplotlib.ticker import PercentFormatter
 
 from lengthgen.metrics import METRICS, describe_metric
-from lengthgen.report.kit import plots, style
-from lengthgen.report.kit.plots import Curve, Series
-from lengthgen.report.kit.style import MOST_PANELS, RenderedFigure
+from lengthgen.report.kit import plots
+from lengthgen.report.kit.plots import MOST_PANELS, Curve, RenderedFigure, Series
 from lengthgen.report.results import MethodResult
-from lengthgen.report.score_tables import lengths_of
-from lengthgen.report.seed_tables import SeedGrid, grids_of
+from lengthgen.report.score_tables import grids_of, lengths_of
 
 _MOST_SWEEP_LINES = 6
 _MOST_SWEEP_TICKS = 6
 
 
-def _series(method: MethodResult, look: int, metric: str) -> Series:
+def _series(method: MethodResult, place: int, metric: str) -> Series:
     """A method's scores by length, with every seed thin and their median thick."""
     seeds = []
     for run in method.runs:
         scores = [None if run.diverged else method.value(run, length, metric) for length in method.all_lengths]
         seeds.append(Curve(method.all_lengths, scores))
     medians = Curve(method.lengths, [method.median(length, metric) for length in method.lengths])
-    return Series(method.name, look, [medians], seeds)
+    return Series(method.name, place, [medians], seeds)
 
 
 def by_length(methods: list[MethodResult], name: str) -> RenderedFigure:
     """Plot the named metric of all methods on one axis."""
     metric = describe_metric(name)
-    series = [_series(method, look, name) for look, method in enumerate(methods)]
+    series = [_series(method, place, name) for place, method in enumerate(methods)]
     trained = {method.train_length for method in methods}
     figure = plots.by_length(series, trained, f"length ({methods[0].record.unit})", metric.label, metric.bounded)
     caption = f"{metric.label.capitalize()}, by length. Thin lines are seeds, and thick ones their median."
-    return style.finish(figure, name, caption)
+    return plots.finish(figure, name, caption)
 
 
 def by_method(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
@@ -45,31 +42,31 @@ def by_method(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
         return
     methods = methods[:MOST_PANELS]
     metric = methods[0].metric
-    figure, grid = style.panels([method.name for method in methods], sharex=True, sharey=True)
-    for look, (axes, method) in enumerate(zip(grid, methods, strict=True)):
-        plots.draw(axes, _series(method, look, metric))
-        style.mark_training(axes, {method.train_length}, named=False)
-    style.length_axis(grid[0], lengths_of(methods), most_ticks=4)
-    style.score_axis(grid[0], methods[0].bounded)
-    style.label(figure, f"length ({methods[0].record.unit})", METRICS[metric].label)
+    figure, grid = plots.panels([method.name for method in methods], sharex=True, sharey=True)
+    for place, (axes, method) in enumerate(zip(grid, methods, strict=True)):
+        plots.draw(axes, _series(method, place, metric))
+        plots.mark_training(axes, {method.train_length}, named=False)
+    plots.length_axis(grid[0], lengths_of(methods), most_ticks=4)
+    plots.score_axis(grid[0], methods[0].bounded)
+    plots.label(figure, f"length ({methods[0].record.unit})", METRICS[metric].label)
     caption = "The same, with a panel for each method. The dotted line is the training length."
-    yield style.finish(figure, f"{metric}_by_method", caption)
+    yield plots.finish(figure, f"{metric}_by_method", caption)
 
 
 def by_position(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     """Plot the loss by position, at each method's longest length that has it."""
     series = []
-    for look, method in enumerate(methods):
+    for place, method in enumerate(methods):
         for length in reversed(method.lengths):
             cells = [run.cell(length) for run in method.runs]
             seeds = [plots.position_curve(cell.positions) for cell in cells if cell and cell.positions]
             if seeds:
                 medians = Curve(seeds[0].x, np.median(np.array([curve.y for curve in seeds]), 0).tolist())
-                series.append(Series(method.name, look, [medians], seeds))
+                series.append(Series(method.name, place, [medians], seeds))
                 break
     if series:
         figure = plots.by_position(series, {method.train_length for method in methods})
-        yield style.finish(figure, "loss_by_position", "Loss by position in the longest test, in logarithmic bins.")
+        yield plots.finish(figure, "loss_by_position", "Loss by position in the longest test, in logarithmic bins.")
 
 
 def by_swept_number(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
@@ -93,61 +90,56 @@ def _sweep(key: str, panels: dict[str, dict[float, MethodResult]]) -> RenderedFi
     methods = [method for by_value in panels.values() for method in by_value.values()]
     tested = lengths_of(methods)
     lengths = sorted({tested[round(place)] for place in np.linspace(0, len(tested) - 1, _MOST_SWEEP_LINES)})
-    figure, grid = style.panels(list(panels), size=(2.7, 2.3), sharey=True)
+    figure, grid = plots.panels(list(panels), size=(2.7, 2.3), sharey=True)
     for axes, by_value in zip(grid, panels.values(), strict=True):
         values = sorted(by_value)
-        for look, length in enumerate(lengths):
+        for place, length in enumerate(lengths):
             seeds = [Curve([value], [score]) for value in values for score in by_value[value].values(length)]
             medians = Curve(values, [by_value[value].median(length) for value in values])
-            plots.draw(axes, Series("", look, [medians], seeds))
+            plots.draw(axes, Series("", place, [medians], seeds))
         if values[0] > 0 and values[-1] > 6 * values[0]:
             axes.set_xscale("log")
         axes.minorticks_off()
         ticks = values[:: math.ceil(len(values) / _MOST_SWEEP_TICKS)]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     metric = METRICS[methods[0].metric]
-    style.score_axis(grid[0], metric.bounded)
+    plots.score_axis(grid[0], metric.bounded)
     names = [f"{length:,} {methods[0].record.unit}" for length in lengths]
-    style.legend_above(figure, names, [style.look(look) for look in range(len(lengths))])
-    style.label(figure, key, metric.label)
+    plots.legend_above(figure, names, [plots.look(place) for place in range(len(lengths))])
+    plots.label(figure, key, metric.label)
     caption = f"{metric.label.capitalize()}, against {key}. Dots are seeds, and lines their median at one test length."
-    return style.finish(figure, "sweep-" + re.sub(r"[^\w-]", "-", key), caption)
+    return plots.finish(figure, "sweep-" + re.sub(r"[^\w-]", "-", key), caption)
 
 
 def length_grids(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     """Draw a heat map for each method that was tested on pairs of lengths."""
-    sizes = {method: [(length, second) for length, second in method.record.sizes if second] for method in methods}
-    methods = [method for method in methods if sizes[method] and method.counted][:MOST_PANELS]
-    if not methods:
-        return
-    figure, grid = style.panels([method.name for method in methods], size=(2.7, 2.4))
-    for axes, method in zip(grid, methods, strict=True):
-        lengths = sorted({length for length, _ in sizes[method]})
-        seconds = sorted({second for _, second in sizes[method]})
-        values = np.array([[method.median(length, second=second) for length in lengths] for second in seconds], float)
-        mesh = style.heat_map(axes, values, lengths, seconds, bounded=True)
-    figure.colorbar(mesh, ax=grid, format=PercentFormatter(1), label="median exact match")
-    style.label(figure, methods[0].record.unit, methods[0].record.second_unit or "")
-    yield style.finish(figure, "length_grid", "Median exact match, in percent, on each pair of lengths.")
+    maps = {}
+    for method in methods:
+        sizes = [(length, second) for length, second in method.record.sizes if second]
+        if sizes and method.counted:
+            lengths = sorted({length for length, _ in sizes})
+            seconds = sorted({second for _, second in sizes})
+            medians = [[method.median(length, second=second) for length in lengths] for second in seconds]
+            maps[method.name] = (np.array(medians, float), lengths, seconds)
+    if maps:
+        figure = plots.heat_maps(maps, (2.7, 2.4), bounded=True, score="median exact match")
+        first = next(method.record for method in methods if method.name in maps)
+        plots.label(figure, first.unit, first.second_unit or "")
+        yield plots.finish(figure, "length_grid", "Median exact match, in percent, on each pair of lengths.")
 
 
 def seed_grids(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     """Draw a heat map for each method that was trained on a grid of seeds."""
-    shown: dict[str, SeedGrid] = {}
+    maps = {}
     for method in methods:
-        most_varied = max(grids_of(method), key=lambda seeds: seeds.scores.var(), default=None)
-        if most_varied and len(shown) < MOST_PANELS:
-            shown[f"{method.name} at {most_varied.length:,}"] = most_varied
-    if not shown:
-        return
-    figure, grid = style.panels(list(shown), size=(2.3, 2.1))
-    for axes, seeds in zip(grid, shown.values(), strict=True):
-        mesh = style.heat_map(axes, seeds.scores, seeds.orders, seeds.inits, methods[0].bounded)
-    if methods[0].bounded:
-        figure.colorbar(mesh, ax=grid, format=PercentFormatter(1), label="exact match")
-    style.label(figure, "data seed", "init seed")
-    caption = "The score of each init and data order, at the length where they differ most."
-    yield style.finish(figure, "seed_grid", caption)
+        grid = max(grids_of(method), key=lambda grid: grid.scores.var(), default=None)
+        if grid:
+            maps[f"{method.name} at {grid.length:,}"] = (grid.scores, grid.orders, grid.inits)
+    if maps:
+        figure = plots.heat_maps(maps, (2.3, 2.1), methods[0].bounded, score="exact match")
+        plots.label(figure, "data seed", "init seed")
+        caption = "The score of each init and data order, at the length where they differ most."
+        yield plots.finish(figure, "seed_grid", caption)
 
 
 def training(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
@@ -159,36 +151,35 @@ def training(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     shown = list(by_stem.values())[:MOST_PANELS]
     if not shown:
         return
-    figure, grid = style.panels([method.name for method in shown], sharey=True)
+    figure, grid = plots.panels([method.name for method in shown], sharey=True)
     for axes, method in zip(grid, shown, strict=True):
-        colour = style.look(methods.index(method))["color"]
+        colour = plots.look(methods.index(method))["color"]
         for run in method.runs:
             losses = [max(entry.loss, 1e-9) for entry in run.log]  # a log scale has no 0
             axes.plot([entry.step for entry in run.log], losses, color=colour, alpha=0.6, linewidth=0.8)
-    style.score_axis(grid[0], bounded=False)
-    style.label(figure, "step", "training loss (nats per token)")
-    yield style.finish(figure, "training", "Training loss, with a line for each seed.")
+    plots.score_axis(grid[0], bounded=False)
+    plots.label(figure, "step", "training loss (nats per token)")
+    yield plots.finish(figure, "training", "Training loss, with a line for each seed.")
     tracked = [method for method in shown if _tracked_lengths(method)]
     if tracked:
         yield _tracking(tracked)
 
 
 def _tracked_lengths(method: MethodResult) -> set[int]:
-    entries = [entry for run in method.runs for entry in run.log]
-    return {int(length) for entry in entries for length in entry.scores}
+    return {int(length) for run in method.runs for entry in run.log for length in entry.scores}
 
 
 def _tracking(methods: list[MethodResult]) -> RenderedFigure:
     lengths = sorted({length for method in methods for length in _tracked_lengths(method)})
-    figure, grid = style.panels([method.name for method in methods], size=(2.5, 2.1), sharey=True)
-    looks = style.thin_looks(len(lengths))
+    figure, grid = plots.panels([method.name for method in methods], size=(2.5, 2.1), sharey=True)
+    looks = plots.thin_looks(len(lengths))
     for axes, method in zip(grid, methods, strict=True):
         for run in method.runs:
             for length, look in zip(map(str, lengths), looks, strict=True):
                 by_step = {entry.step: entry.scores[length] for entry in run.log if length in entry.scores}
                 axes.plot(list(by_step), list(by_step.values()), alpha=0.75, **look)
-    style.score_axis(grid[0], methods[0].bounded)
-    style.legend_above(figure, [f"{length:,} {methods[0].record.unit}" for length in lengths], looks)
-    style.label(figure, "step", METRICS[methods[0].metric].label)
+    plots.score_axis(grid[0], methods[0].bounded)
+    plots.legend_above(figure, [f"{length:,} {methods[0].record.unit}" for length in lengths], looks)
+    plots.label(figure, "step", METRICS[methods[0].metric].label)
     caption = "Scores during training, with a line for each seed and length. Nothing is selected on them."
-    return style.finish(figure, "tracking", caption)
+    return plots.finish(figure, "tracking", caption)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lengthgen.launch import status_of
-from lengthgen.report.kit.sheets import RESULT_COLUMNS
+from lengthgen.report.kit.tables import RESULT_COLUMNS
+from lengthgen.report.publish import result_rows
 from lengthgen.report.results import StudyResult, read_study_result
-from lengthgen.report.sheets import result_rows
 from lengthgen.store.folders import StudyFolder, trial_path
 
 

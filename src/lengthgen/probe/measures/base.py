@@ -8,11 +8,9 @@ import numpy as np
 
 from lengthgen.config.registry import built_in_kind
 from lengthgen.pretrained.methods import ExtensionMethod
-from lengthgen.pretrained.model_info import table_rows
 from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.probe.plan import ProbePlan
-from lengthgen.store.probe_folder import Settings
-from lengthgen.store.probe_records import Placement, Values
+from lengthgen.store.probe_folder import Placement, Settings, Values
 from lengthgen.tasks import Sequences
 
 _PATTERN_PENALTY = 1.4
@@ -35,7 +33,6 @@ class Measure:
 
     def __init__(self, plan: ProbePlan) -> None:
         self.plan = plan
-        self.table_rows = table_rows(plan.model)
 
     def in_effect(self, name: str, length: int) -> ExtensionMethod:
         """A method as it acts on an input of this length. Where it changes nothing, that is the stock model."""
@@ -56,7 +53,7 @@ class Measure:
     def flops(self, method: ExtensionMethod, length: int, scored: int = 0) -> float:
         """Estimate the cost of one pass that computes the logits of `scored` tokens."""
         length = tokens_kept(method, length)
-        if self.table_rows and length > self.table_rows:
+        if self.plan.table_rows and length > self.plan.table_rows:
             return 0
         config = self.plan.config
         attention = 4 * getattr(config, "num_hidden_layers", 1) * config.hidden_size * attended_pairs(method, length)

@@ -12,7 +12,7 @@ from lengthgen.pretrained.methods import ExtensionMethod
 from lengthgen.pretrained.model_info import UnsupportedError
 from lengthgen.probe.measures.base import Measure, PlannedMeasurement, attended_pairs, settings_of, truncated
 from lengthgen.probe.plan import ProbePlan
-from lengthgen.store.probe_records import Placement
+from lengthgen.store.probe_folder import Placement
 from lengthgen.store.run_records import DiagnosisRecord
 from lengthgen.tasks import Sequences
 

@@ -10,7 +10,7 @@ from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.probe.measures.base import Measure, PlannedMeasurement
 from lengthgen.probe.measures.loss import passage_loss
 from lengthgen.probe.passages import Passage
-from lengthgen.store.probe_records import KeyTokens, Placement
+from lengthgen.store.probe_folder import KeyTokens, Placement
 
 GAIN = 2.0
 MOST_LOSS = 2.0

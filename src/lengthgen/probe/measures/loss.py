@@ -10,7 +10,7 @@ from lengthgen.evaluation.perplexity import bin_positions
 from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.probe.measures.base import Measure, PlannedMeasurement, predict, settings_of, truncated
 from lengthgen.probe.passages import Passage
-from lengthgen.store.probe_records import LossKind, LossValues, Placement
+from lengthgen.store.probe_folder import LossKind, LossValues, Placement
 
 _SAMPLED_PER_OCTAVE = 128
 
@@ -27,7 +27,7 @@ class LossMeasure(Measure):
         if "loss" not in plan.options.measure:
             return
         lengths = sorted({*plan.lengths, plan.reference})
-        in_range = [length for length in lengths if not self.table_rows or length <= self.table_rows]
+        in_range = [length for length in lengths if not plan.table_rows or length <= plan.table_rows]
         longest_in_range = max(in_range, default=lengths[0])
         for name, length, passage in product(dict.fromkeys([*names, "truncate"]), lengths, plan.passages):
             by_position = length == longest_in_range and name != "truncate"

@@ -15,10 +15,9 @@ from lengthgen.probe.measures.base import Measure, PlannedMeasurement, predict, 
 from lengthgen.probe.passages import Passage
 from lengthgen.probe.plan import ProbePlan
 from lengthgen.probe.quizzes import questions, tasks
-from lengthgen.probe.quizzes.frame import Frame
 from lengthgen.probe.quizzes.pass_keys import PASS_KEY_TASKS, PassKeyQuiz, pass_key_quizzes
-from lengthgen.probe.quizzes.quiz import USER_TASK, InformativeQuestions, PromptWriter, Question, Quiz
-from lengthgen.store.probe_records import Answer, PassKeyKind, PassKeyValues, Placement, RecallKind, RecallValues
+from lengthgen.probe.quizzes.quiz import USER_TASK, Frame, InformativeQuestions, PromptWriter, Question, Quiz
+from lengthgen.store.probe_folder import Answer, PassKeyKind, PassKeyValues, Placement, RecallKind, RecallValues
 
 _LONGEST_SHORT = 1024
 _SCREENING_TRIAL = 1000
@@ -233,7 +232,7 @@ class RecallMeasure(Measure):
 
     def _forced(self, kind: PassKeyKind, name: str, quiz: PassKeyQuiz, length: int) -> PlannedMeasurement:
         """The measurement that feeds a pass key's answers to the model, and takes their log-probabilities."""
-        place = Placement(kind, name, length, quiz.task, quiz.trial, quiz.depths)
+        place = Placement(kind, name, length, quiz.task, quiz.trial, [needle.depth for needle in quiz.asked])
         method = self.in_effect(name, length)
         passage = self._passage(quiz.trial)
         settings = settings_of(

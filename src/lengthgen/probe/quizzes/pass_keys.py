@@ -48,10 +48,6 @@ class PassKeyQuiz:
     hidden: tuple[Needle, ...]
     asked: tuple[Needle, ...]
 
-    @property
-    def depths(self) -> list[int]:
-        return [needle.depth for needle in self.asked]
-
     def without_needles(self) -> Self:
         if len(self.hidden) == 1:
             return replace(self, hidden=())  # so all depths share one control

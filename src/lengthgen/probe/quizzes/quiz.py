@@ -1,16 +1,21 @@
-"""A context with the questions about it, and the rule by which an answer is scored."""
+"""A context with the questions about it, the prompt that they make, and the rule by which an answer is scored."""
 
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from statistics import fmean
-from typing import NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from lengthgen.data.tokenizers import HFTokenizer
-from lengthgen.probe.quizzes.frame import Frame
-from lengthgen.store.probe_records import Answer
+from lengthgen.errors import InputError, describe
+from lengthgen.store.probe_folder import Answer
 
+_MARK = "THE USER'S WORDS"
+_TODAY = datetime(2025, 1, 1)
+"""For templates that print the date, so that a prompt is the same on any day."""
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 USER_TASK = "questions"
 """The task of the user's own questions."""
 _LEAST_SHORT_SCORE = 0.5
@@ -20,6 +25,42 @@ _LETTER = r"[^\W_\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
 """A digit, or a letter of a script that sets its words apart."""
 _THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))")
 _YES_OR_NO = re.compile(r"\b(?:yes|no|true|false)\b")
+
+
+class Frame(NamedTuple):
+    """The tokens before a user's words, and the tokens between those words and the answer."""
+
+    head: list[int]
+    tail: list[int]
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.tail)
+
+
+def leading_tokens(tokenizer: Any) -> list[int]:
+    """The tokens that start every input: BOS if the tokenizer adds it, and otherwise none."""
+    plain = tokenizer.encode("a", add_special_tokens=False)
+    whole = tokenizer.encode("a", add_special_tokens=True)
+    return whole[:1] if whole[:1] != plain[:1] else []
+
+
+def frame_of(tokenizer: Any, use_template: bool) -> Frame:
+    """Find a model's frame. A model that can think first is asked not to, since an answer has only a few tokens."""
+    if not (use_template and tokenizer.chat_template):
+        return Frame(leading_tokens(tokenizer), [])
+    try:
+        turn = [{"role": "user", "content": _MARK}]
+        template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
+        text = tokenizer.apply_chat_template(
+            turn, chat_template=template, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        head, tail = text.split(_MARK)
+    except Exception as error:
+        raise InputError(
+            f"the model's chat template cannot hold one plain message ({describe(error)}). Pass --no-template."
+        ) from error
+    return Frame(*(tokenizer.encode(part, add_special_tokens=False) for part in (head, tail)))
 
 
 @dataclass(frozen=True)
@@ -73,12 +114,12 @@ def _contains_answer(output: str, reference: str, is_code: bool) -> bool:
     return re.search(pattern, f" {output}") is not None
 
 
-def task_scores(answers: Iterable[Answer]) -> dict[str, float]:
-    """The mean score of each task."""
+def mean_scores(answers: Iterable[Answer], by: Literal["task", "label"]) -> dict[str, float]:
+    """The mean score of each task, or of each question."""
     scores: dict[str, list[float]] = {}
     for answer in answers:
-        scores.setdefault(answer.task, []).append(answer.score)
-    return {task: fmean(own) for task, own in scores.items()}
+        scores.setdefault(getattr(answer, by), []).append(answer.score)
+    return {key: fmean(own) for key, own in scores.items()}
 
 
 class InformativeQuestions(NamedTuple):
@@ -90,7 +131,7 @@ class InformativeQuestions(NamedTuple):
     @classmethod
     def find(cls, short: list[Answer], unaided: list[Answer]) -> Self:
         """Keep the tasks that the model does on short contexts, and the user's questions that need their document."""
-        passed = {task for task, score in task_scores(short).items() if score >= _LEAST_SHORT_SCORE}
+        passed = {task for task, score in mean_scores(short, by="task").items() if score >= _LEAST_SHORT_SCORE}
         known_anyway = {answer.label for answer in unaided if answer.score}
 
         def is_informative(answer: Answer) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from functools import cache, partial
 from itertools import count, permutations, product
 from string import ascii_uppercase
-from typing import NamedTuple
 
 from numpy.random import Generator
 
@@ -46,38 +45,26 @@ _COPY = 'Copy the line that starts with "{}", with its five-digit number.'
 """Asked what the code is, a small instruct model often explains the word."""
 
 
-class _Facts(NamedTuple):
-    """Lines to hide in a text, in their order, and the questions about them."""
-
-    lines: list[str]
-    questions: list[Question]
-
-
 def task_quizzes(writer: PromptWriter, filler: list[int], short: int, trial: int, quick: bool) -> Iterator[Quiz]:
     """Yield the quizzes of one trial that fit in the `short` length. If `quick`, yield only the cheapest."""
     layouts = ["early"] if quick else ["early", "spread"]
     for number, layout in enumerate(layouts, 1):
         name = f"{layout}-{trial}"
-        facts = _fitting_facts(writer, name, short, partial(Stream.NEEDLES.generator, trial, number))
-        if facts is not None:
-            lines = [writer.encode(f"\n{line}\n") for line in facts.lines]
-            within = short - writer.overhead(facts.questions) if layout == "early" else None
-            yield Quiz(name, facts.questions, partial(_hide, lines, filler, within), nested=layout == "early")
+        # Take as many tasks as fit, and then as many keys.
+        for tasks, keys in product((4, 3, 2, 1), range(_MOST_KEYS, _FEWEST_KEYS - 1, -1)):
+            facts, questions = _draw_facts(name, Stream.NEEDLES.generator(trial, number), keys, list(TASKS)[:tasks])
+            lines = [writer.encode(f"\n{fact}\n") for fact in facts]
+            room = short - writer.overhead(questions)
+            if sum(map(len, lines)) <= _FULLEST * room:
+                within = room if layout == "early" else None
+                yield Quiz(name, questions, partial(_hide, lines, filler, within), nested=layout == "early")
+                break
     if not quick:
         yield from _common_words(writer, f"words-{trial}", short, Stream.NEEDLES.generator(trial, 3))
 
 
-def _fitting_facts(writer: PromptWriter, name: str, short: int, new_generator: partial[Generator]) -> _Facts | None:
-    """Draw facts for as many tasks as fit in the `short` length, and then for as many keys."""
-    for tasks, keys in product((4, 3, 2, 1), range(_MOST_KEYS, _FEWEST_KEYS - 1, -1)):
-        facts = _draw_facts(name, new_generator(), keys, list(TASKS)[:tasks])
-        taken = sum(len(writer.encode(f"\n{line}\n")) for line in facts.lines)
-        if taken <= _FULLEST * (short - writer.overhead(facts.questions)):
-            return facts
-    return None
-
-
-def _draw_facts(name: str, rng: Generator, keys: int, tasks: list[str]) -> _Facts:
+def _draw_facts(name: str, rng: Generator, keys: int, tasks: list[str]) -> tuple[list[str], list[Question]]:
+    """Draw the lines to hide in a text, in their order, and the questions about them."""
     nouns = rng.permutation(_NOUNS).tolist()
     numbers = [str(10_000 + number) for number in rng.permutation(90_000)[:32]]
     questions: list[Question] = []
@@ -109,7 +96,7 @@ def _draw_facts(name: str, rng: Generator, keys: int, tasks: list[str]) -> _Fact
             lines.insert(place + hop, f"Let {names[hop]} = {source}.")
         lead = f"The five variables that are equal to {value} are"
         ask("variables", f"Which variables are equal to {value}?", lead, names)
-    return _Facts(lines, questions)
+    return lines, questions
 
 
 def _hide(lines: list[list[int]], filler: list[int], within: int | None, size: int) -> list[int]:

@@ -1,18 +1,85 @@
-"""Chooses a method by its loss, its recall and the harm that it does to short inputs."""
+"""Turns a probe's answers into recall by length, and chooses a method by its loss, its recall and its harm."""
 
-import math
+from statistics import fmean
 from typing import NamedTuple
 
-from lengthgen.probe.quizzes.quiz import InformativeQuestions
-from lengthgen.probe.report.recall import find_recalls
-from lengthgen.probe.report.results import ProbeResult
+from lengthgen.probe.quizzes.quiz import mean_scores
+from lengthgen.stats import Interval, bounded_difference, last_passing
+from lengthgen.store.probe_folder import Answer
 
+KEPT = 0.85
+"""The share of the short score that the effective length keeps, as in NoLiMa (Modarressi et al., arXiv 2502.05167)."""
+SHORT = 0
+"""Stands for the length of a short context."""
+USER_QUESTIONS = "your questions"
+Answers = dict[tuple[str, int], list[Answer]]
+"""By method and length."""
 FLUENT_WITHIN = 0.25
 """Nats above the lowest cost. A method past that is out, whatever it recalls."""
 RECALL_WITHIN = 0.05
 """A method is out if another's recall leads its own by more than this."""
 WORTH_EXTENDING = 0.1
 """The nats that an extension must save if it recalls no more than the stock model."""
+
+
+class EffectiveLength(NamedTuple):
+    """A length with its 95% interval. None is below all lengths that were tested."""
+
+    value: int | None
+    low: int | None
+    high: int | None
+
+
+class Recall:
+    """Each method's scores on one set of informative questions, by length. Short contexts are under `SHORT`."""
+
+    def __init__(self, about: str, short: int | None, answers: Answers, labels: set[str]) -> None:
+        self.about = about
+        self.short = short
+        """The length of the short contexts, if all have the same."""
+        self.scores: dict[tuple[str, int], dict[str, float]] = {}
+        for key, own in answers.items():
+            counted = [answer for answer in own if answer.label in labels]
+            if counted:  # a question that was asked at several depths counts once, with its mean
+                self.scores[key] = mean_scores(counted, by="label")
+        self.lengths = sorted({length for _, length in self.scores} - {SHORT})
+        self.base = self.scores.get(("stock", SHORT), {})
+        """The stock model's score on each question with a short context."""
+        self.tested = ({short: SHORT} if short else {}) | {length: length for length in self.lengths}
+        """Each tested length in tokens, with the length that its scores are under."""
+
+    def paired(self, method: str, length: int) -> dict[str, float]:
+        """The score on each question that fits in a length. A model that cannot take the length scores 0."""
+        asked = {label for (_, at), scores in self.scores.items() if at == length for label in scores}
+        return {label: self.scores.get((method, length), {}).get(label, 0.0) for label in sorted(asked)}
+
+    def score(self, method: str, length: int) -> float:
+        return fmean(self.paired(method, length).values())
+
+    def overall(self, method: str) -> float:
+        """The mean over all lengths, the short one included."""
+        return fmean(self.score(method, length) for length in [SHORT, *self.lengths])
+
+    def lead(self, method: str, other: str, length: int) -> Interval:
+        """How much higher a method's score is than another's, paired by question."""
+        theirs = self.paired(other, length)
+        return bounded_difference([score - theirs[label] for label, score in self.paired(method, length).items()])
+
+    def effective_length(self, method: str) -> EffectiveLength:
+        """The longest length up to which the score is at least `KEPT` of the stock model's on short contexts."""
+        margins = [self._margin(method, length) for length in self.tested.values()]
+        lengths = list(self.tested)
+        return EffectiveLength(
+            value=last_passing(lengths, [margin.value >= -1e-9 for margin in margins]),  # shares can tie exactly
+            low=last_passing(lengths, [margin.low >= 0 for margin in margins]),
+            high=last_passing(lengths, [not margin.high < 0 for margin in margins]),  # an end that is NaN passes
+        )
+
+    def _margin(self, method: str, length: int) -> Interval:
+        scores = self.paired(method, length)
+        if length == SHORT and scores == self.base:  # these scores set the bar, so they pass however few they are
+            return Interval(0, 0, 0)
+        return bounded_difference([score - KEPT * self.base[label] for label, score in scores.items()])
 
 
 class Standing(NamedTuple):
@@ -41,36 +108,3 @@ def ranked(standings: dict[str, Standing]) -> list[str]:
         order.append(best(left))
         del left[order[-1]]
     return order
-
-
-class Findings:
-    """What follows from a probe's results: the recalls, each method's standing, and the choice."""
-
-    def __init__(self, probe: ProbeResult) -> None:
-        self.probe = probe
-        self.informative = InformativeQuestions.find(probe.answers("short", "stock"), probe.answers("unaided", "stock"))
-        self.recalls = find_recalls(probe, self.informative)
-        self.recall = self.recalls[0] if self.recalls else None
-        """The recall that the choice rests on."""
-        self.standings: dict[str, Standing] = {}
-        self.chosen: str | None = None
-        """The method to use at the longest length. None if the loss was not measured."""
-        if probe.lengths_of("loss"):
-            self.standings = {name: self._standing(name) for name in [*probe.methods, "truncate"]}
-            self.chosen = self._choose()
-
-    def _standing(self, name: str) -> Standing:
-        loss = self.probe.loss(name, self.probe.longest)
-        cost = math.inf if loss is None else loss
-        harm = self.probe.short_cost(name)
-        if harm is not None:
-            cost += max(harm.value, 0)
-        return Standing(cost, self.recall.overall(name) if self.recall else 0)
-
-    def _choose(self) -> str:
-        chosen = best(self.standings)
-        if not self.recalls or self.standings["stock"].cost > self.standings[chosen].cost + WORTH_EXTENDING:
-            return chosen
-        # A few questions can favour any method by chance, so the lead must be clear in one of the sets.
-        leads = (recall.lead(chosen, "stock", length) for recall in self.recalls for length in recall.lengths)
-        return chosen if any(lead.low > 0 for lead in leads) else "stock"

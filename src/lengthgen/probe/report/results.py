@@ -9,8 +9,10 @@ from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 from lengthgen.errors import InputError
+from lengthgen.probe.quizzes.quiz import USER_TASK, InformativeQuestions
+from lengthgen.probe.report.choice import SHORT, USER_QUESTIONS, WORTH_EXTENDING, Recall, Standing, best
 from lengthgen.stats import Interval, mean_interval
-from lengthgen.store.probe_records import (
+from lengthgen.store.probe_folder import (
     Answer,
     Cost,
     KeyTokens,
@@ -31,12 +33,13 @@ STABLE_WITHIN = 0.1
 
 
 class PassKeyAnswer(NamedTuple):
-    """The outcome of one question about a needle."""
+    """The outcome of one question about a needle, as retrieval.csv has it."""
 
     task: str
     trial: int
     depth: int
-    right: bool
+    right: int
+    """1 or 0."""
     with_needle: float
     without_needle: float
     """Log-probabilities of the answer."""
@@ -47,7 +50,7 @@ class PassKeyAnswer(NamedTuple):
 
 
 class ProbeResult:
-    """Looks up a finished probe's measurements by measure, method and length."""
+    """A probe's measurements by measure, method and length, and what follows from them: the recalls and the choice."""
 
     def __init__(self, record: ProbeManifest, file: Path) -> None:
         if record.results is None:
@@ -68,6 +71,13 @@ class ProbeResult:
                 self.out_of_range[place.method, place.length] = found.values.out_of_range
             else:
                 self._found.setdefault((place.measure, place.method, place.length), []).append((place, found))
+        self.informative = InformativeQuestions.find(self.answers("short", "stock"), self.answers("unaided", "stock"))
+        self.recalls = self._find_recalls()
+        self.recall = self.recalls[0] if self.recalls else None
+        """The recall that the choice rests on."""
+        self.standings = {name: self._standing(name) for name in [*self.methods, "truncate"]}
+        self.chosen = self._choose() if self.lengths_of("loss") else None
+        """The method to use at the longest length. None if the loss was not measured."""
 
     def placed(self, kind: type[T], measure: str, method: str, length: int | None = None) -> list[tuple[Placement, T]]:
         """What a measure found on each input, at one length or at all. `kind` is the class of the measure's values."""
@@ -102,13 +112,13 @@ class ProbeResult:
 
     def stable_length(self, method: str) -> int | None:
         """The longest length up to which the loss stays near its best."""
-        best = math.inf
+        lowest = math.inf
         stable = None
         for length in self.lengths_of("loss"):
             loss = self.loss(method, length)
-            if loss is None or math.isinf(loss) or loss > best + STABLE_WITHIN:
+            if loss is None or math.isinf(loss) or loss > lowest + STABLE_WITHIN:
                 break
-            best = min(best, loss)
+            lowest = min(lowest, loss)
             stable = length
         return stable
 
@@ -161,5 +171,51 @@ class ProbeResult:
         asked = self.placed(PassKeyValues, "retrieval", method, length)
         controls = self.values(PassKeyValues, "control", method, length)
         for (place, found), control in zip(asked, controls, strict=True):
-            for row in zip(place.depths, found.right, found.log_probability, control.log_probability, strict=True):
+            right = map(int, found.right)
+            for row in zip(place.depths, right, found.log_probability, control.log_probability, strict=True):
                 yield PassKeyAnswer(place.task, place.trial or 0, *row)
+
+    def _find_recalls(self) -> list[Recall]:
+        """List the recall on each set of questions that is informative, the set that counts most first."""
+        answers = {}
+        for name in dict.fromkeys([*self.methods, "truncate"]):
+            answers[name, SHORT] = self.answers("short", name)
+            for length in self.lengths_of("recall"):
+                answers[name, length] = self.answers("recall", name, length)
+        users = {answer.label for answer in self.answers("short", "stock") if answer.task == USER_TASK}
+        recalls = [
+            Recall(USER_QUESTIONS, None, answers, self.informative.labels & users),
+            Recall("the built-in tasks", self.record.short, answers, self.informative.labels - users),
+        ]
+        # The pass keys count only if nothing else does, since they are so few.
+        return [recall for recall in recalls if recall.base] or self._pass_key_recall()
+
+    def _pass_key_recall(self) -> list[Recall]:
+        lengths = self.lengths_of("retrieval")
+        if not lengths or lengths[0] > self.trained:  # no control inside the trained length
+            return []
+        answers = {}
+        for name in self.methods:
+            for length in lengths:
+                answers[name, SHORT if length == lengths[0] else length] = [
+                    Answer(key.task, f"{key.task}-{key.trial}-{key.depth}", float(key.right), "")
+                    for key in self.pass_keys(name, length)
+                ]
+        labels = InformativeQuestions.find(answers["stock", SHORT], []).labels
+        return [Recall("the pass keys", lengths[0], answers, labels)] if labels else []
+
+    def _standing(self, name: str) -> Standing:
+        loss = self.loss(name, self.longest)
+        cost = math.inf if loss is None else loss
+        harm = self.short_cost(name)
+        if harm is not None:
+            cost += max(harm.value, 0)
+        return Standing(cost, self.recall.overall(name) if self.recall else 0)
+
+    def _choose(self) -> str:
+        chosen = best(self.standings)
+        if not self.recalls or self.standings["stock"].cost > self.standings[chosen].cost + WORTH_EXTENDING:
+            return chosen
+        # A few questions can favour any method by chance, so the lead must be clear in one of the sets.
+        leads = (recall.lead(chosen, "stock", length) for recall in self.recalls for length in recall.lengths)
+        return chosen if any(lead.low > 0 for lead in leads) else "stock"

@@ -7,12 +7,11 @@ from statistics import fmean, median
 
 from lengthgen.probe.quizzes.pass_keys import DEPTHS, PASS_KEY_TASKS
 from lengthgen.probe.quizzes.tasks import TASKS
-from lengthgen.probe.report.choice import Findings
-from lengthgen.probe.report.recall import KEPT, SHORT
+from lengthgen.probe.report.choice import KEPT, SHORT
 from lengthgen.probe.report.results import PassKeyAnswer, ProbeResult
 from lengthgen.probe.report.verdict import counted, effective_length_text, signed
 from lengthgen.report.kit.tables import NOTHING, Table, count, diagnosis_table
-from lengthgen.store.probe_records import Answer, Cost, RecallValues
+from lengthgen.store.probe_folder import Answer, Cost, RecallValues
 
 
 def _share(answers: list[Answer]) -> str:
@@ -23,10 +22,10 @@ def _mean_loss(losses: list[float], otherwise: str) -> str:
     return f"{fmean(losses):.3f}" if losses else otherwise
 
 
-def effective_lengths(findings: Findings) -> Iterator[Table]:
-    for recall in findings.recalls:
+def effective_lengths(probe: ProbeResult) -> Iterator[Table]:
+    for recall in probe.recalls:
         rows = []
-        for name in findings.probe.methods:
+        for name in probe.methods:
             scores = [f"{recall.score(name, length):.0%}" for length in [SHORT, *recall.lengths]]
             rows.append([name, *scores, effective_length_text(recall, name)])
         header = ["method", count(recall.short) if recall.short else "alone", *map(count, recall.lengths)]
@@ -35,28 +34,27 @@ def effective_lengths(findings: Findings) -> Iterator[Table]:
             f"method keeps {KEPT:.0%} of the stock model's first score. Brackets hold its 95% interval, and + marks "
             "the longest length tested."
         )
-        if findings.probe.record.chat:
+        if probe.record.chat:
             note += " The model was asked through its chat template."
         yield Table(f"Recall on {recall.about}", note, [*header, "effective length"], rows)
 
 
-def recall_by_task(findings: Findings) -> Table:
-    probe = findings.probe
+def recall_by_task(probe: ProbeResult) -> Table:
     lengths = probe.lengths_of("recall")
     rows = []
     for task, title in TASKS.items():
         short = [answer for answer in probe.answers("short", "stock") if answer.task == task]
-        if task in findings.informative.tasks:
-            rows += [row for name in probe.methods for row in _task_rows(findings, task, name)]
+        if task in probe.informative.tasks:
+            rows += [row for name in probe.methods for row in _task_rows(probe, task, name)]
         elif short:
             rows.append([f"{title}: left out", "stock", _share(short), *[NOTHING] * len(lengths)])
     note = "The share of the references in the model's answers. A task that it fails when short is not asked again."
     return Table("Recall by task", note, ["task", "method", "short", *map(count, lengths)], rows, (0, 1))
 
 
-def _task_rows(findings: Findings, task: str, name: str) -> Iterator[list[str]]:
+def _task_rows(probe: ProbeResult, task: str, name: str) -> Iterator[list[str]]:
     """Yield a method's row for a built-in task, or its row for each depth of the user's documents."""
-    probe, labels = findings.probe, findings.informative.labels
+    labels = probe.informative.labels
     short = [answer for answer in probe.answers("short", name) if answer.task == task and answer.label in labels]
     by_depth: dict[tuple[int, ...], dict[int, list[Answer]]] = {}
     for place, answer in probe.placed_answers("recall", name):

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from lengthgen.pretrained.snippets import export_command, generation_code
-from lengthgen.probe.quizzes.quiz import USER_TASK, task_scores
+from lengthgen.probe.quizzes.quiz import USER_TASK, mean_scores
 from lengthgen.probe.quizzes.tasks import TASKS
-from lengthgen.probe.report.choice import WORTH_EXTENDING, Findings
-from lengthgen.probe.report.recall import SHORT, USER_QUESTIONS, Recall
+from lengthgen.probe.report.choice import SHORT, USER_QUESTIONS, WORTH_EXTENDING, Recall
 from lengthgen.probe.report.results import ProbeResult
 from lengthgen.report.kit.tables import NOTHING
 from lengthgen.stats import Interval
@@ -27,7 +26,7 @@ def counted(number: int, noun: str) -> str:
 
 def effective_length_text(recall: Recall, method: str) -> str:
     """An effective length with its interval. A + marks the longest length that was tested."""
-    tested = [recall.short, *recall.lengths] if recall.short else recall.lengths
+    tested = list(recall.tested)
 
     def spell(length: int | None) -> str:
         if length is None:
@@ -42,33 +41,32 @@ def _is_clear(interval: Interval | None) -> bool:
     return interval is not None and interval.low > 0
 
 
-def sentences(findings: Findings) -> Iterator[tuple[str, str]]:
+def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
     """Yield each sentence of the verdict with its heading."""
-    probe, chosen = findings.probe, findings.chosen
-    yield "Effective length", _effective_lengths(findings)
+    chosen = probe.chosen
+    yield "Effective length", _effective_lengths(probe)
     if chosen is not None:
-        yield "Best method", _best_method(findings, chosen)
+        yield "Best method", _best_method(probe, chosen)
         if chosen not in ("stock", "truncate"):
-            yield "Cost on short inputs", _harm(findings, chosen)
+            yield "Cost on short inputs", _harm(probe, chosen)
     yield "Claimed context", _claimed_context(probe)
     if chosen is None:
         yield "No choice of method", "It rests on the loss too, which was not measured."
     else:
         yield "Stable", _stability(probe)
         yield "More context helps", _help_of_context(probe)
-    left_out = _left_out(findings)
+    left_out = _left_out(probe)
     if left_out:
         yield "Left out", left_out
 
 
-def _effective_lengths(findings: Findings) -> str:
-    probe = findings.probe
-    if not findings.recalls:
+def _effective_lengths(probe: ProbeResult) -> str:
+    if not probe.recalls:
         if probe.lengths_of("short") or probe.lengths_of("retrieval"):
             return "Not known: the model fails every task on short contexts too."
         return "Not known: it rests on recall, which was not measured."
     parts = []
-    for recall in findings.recalls:
+    for recall in probe.recalls:
         questions = counted(len(recall.base), "question")
         parts.append(f"{effective_length_text(recall, 'stock')} tokens on {recall.about}, by {questions}.")
         others = [f"{name} {effective_length_text(recall, name)}" for name in probe.methods if name != "stock"]
@@ -85,18 +83,17 @@ def _claimed_context(probe: ProbeResult) -> str:
     return text
 
 
-def _left_out(findings: Findings) -> str:
+def _left_out(probe: ProbeResult) -> str:
     """Name the tasks and count the questions that say nothing about length."""
-    probe, informative = findings.probe, findings.informative
     short = probe.answers("short", "stock")
-    scores = task_scores(answer for answer in short if answer.task != USER_TASK)
-    failed = [f"{TASKS[task]} ({score:.0%})" for task, score in scores.items() if task not in informative.tasks]
+    scores = mean_scores([answer for answer in short if answer.task != USER_TASK], by="task")
+    failed = [f"{TASKS[task]} ({score:.0%})" for task, score in scores.items() if task not in probe.informative.tasks]
     parts = []
     if failed:
         parts.append(f"The model fails these at {probe.record.short:,} tokens already: {', '.join(failed)}.")
     users = [answer for answer in short if answer.task == USER_TASK]
     wrong = sum(answer.score == 0 for answer in users)
-    known = sum(answer.score > 0 and answer.label not in informative.labels for answer in users)
+    known = sum(answer.score > 0 and answer.label not in probe.informative.labels for answer in users)
     if wrong or known:
         parts.append(
             f"Of your {len(users):,} questions, it gets {wrong:,} wrong from the document alone, and {known:,} right "
@@ -105,8 +102,8 @@ def _left_out(findings: Findings) -> str:
     return " ".join(parts)
 
 
-def _harm(findings: Findings, chosen: str) -> str:
-    probe, recall = findings.probe, findings.recall
+def _harm(probe: ProbeResult, chosen: str) -> str:
+    recall = probe.recall
     cost = probe.short_cost(chosen)
     text = f"{chosen} changes the loss at {probe.reference:,} tokens by {signed(cost)} nats."
     if cost is not None and cost.value == 0:
@@ -149,8 +146,8 @@ def _help_of_context(probe: ProbeResult) -> str:
     return f"No step from {stable[0]:,} to {stable[-1]:,} tokens shows a clear gain on these documents."
 
 
-def _best_method(findings: Findings, chosen: str) -> str:
-    probe, recall = findings.probe, findings.recall
+def _best_method(probe: ProbeResult, chosen: str) -> str:
+    recall = probe.recall
     at_longest = recall if recall is not None and probe.longest in recall.lengths else None
     if chosen == "stock":
         text = _no_extension(probe, at_longest)
@@ -162,7 +159,7 @@ def _best_method(findings: Findings, chosen: str) -> str:
     if recall is None and probe.longest > probe.trained:
         text += " No question of recall was informative, so that rests on the loss alone."
     if at_longest is not None:
-        text += _rival(findings, chosen, at_longest)
+        text += _rival(probe, chosen, at_longest)
     return text
 
 
@@ -205,14 +202,14 @@ def _best_extension(probe: ProbeResult, chosen: str, recall: Recall | None) -> s
     return text
 
 
-def _rival(findings: Findings, chosen: str, recall: Recall) -> str:
+def _rival(probe: ProbeResult, chosen: str, recall: Recall) -> str:
     """Name the method that clearly recalls more than the chosen one at the longest length, and say why it lost."""
-    longest = findings.probe.longest
-    ahead = [name for name in findings.probe.methods if _is_clear(recall.lead(name, chosen, longest))]
+    longest = probe.longest
+    ahead = [name for name in probe.methods if _is_clear(recall.lead(name, chosen, longest))]
     if not ahead:
         return ""
     rival = max(ahead, key=lambda name: recall.score(name, longest))
-    own, theirs = findings.standings[chosen], findings.standings[rival]
+    own, theirs = probe.standings[chosen], probe.standings[rival]
     reason = f"its mean over all lengths is {theirs.recall:.0%}, against {own.recall:.0%}"
     if theirs.cost > own.cost + WORTH_EXTENDING:
         reason = f"costs {theirs.cost - own.cost:.2f} nats more"
@@ -220,9 +217,10 @@ def _rival(findings: Findings, chosen: str, recall: Recall) -> str:
     return f" {rival} recalls {scores}, but {reason}."
 
 
-def usage(findings: Findings) -> str:
+def usage(probe: ProbeResult) -> str:
     """Write the Python that applies the chosen method, and the command that exports the method if there is one."""
-    record, chosen = findings.probe.record, findings.chosen
+    record = probe.record
+    chosen = probe.chosen
     if chosen is None or chosen == "stock":
         return ""
     method = record.methods[chosen]

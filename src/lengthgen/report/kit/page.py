@@ -1,4 +1,4 @@
-"""Writes a report: one HTML file that opens offline, with its figures beside it for a paper."""
+"""Writes a report: one HTML file that opens offline, with its figures and LaTeX tables beside it for a paper."""
 
 import base64
 import re
@@ -10,9 +10,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lengthgen.report.kit import style
 from lengthgen.report.kit.latex import write_tables
-from lengthgen.report.kit.style import RenderedFigure
+from lengthgen.report.kit.plots import RenderedFigure, drawing
 from lengthgen.report.kit.tables import Table, count
 from lengthgen.store.files import write_bytes
 from lengthgen.version import __version__
@@ -29,36 +28,30 @@ class Section:
 
 
 def write_report(
-    page: Path,
-    figures: Path,
-    template: str,
-    sections: Iterator[Section],
-    labels: str = "",
-    *,
-    tables: Path | None = None,
-    **values: Any,
+    page: Path, tables: Path | None, template: str, sections: Iterator[Section], labels: str = "", **values: Any
 ) -> None:
-    """Draw the sections, save their figures in the folder `figures`, and fill a template with them and `values`.
+    """Draw the sections, save their figures in a folder beside the page, and fill a template with them and `values`.
 
-    `sections` must be a generator, so that its figures are drawn here, in the report's style. `labels` is
-    the user's text in them. `tables` is a folder for the tables as LaTeX.
+    `tables` is a folder for the tables as LaTeX. `sections` must be a generator, so that its figures are drawn here,
+    in the report's style. `labels` is the user's text in them.
     """
     shown = []
-    with style.drawing(labels):
+    with drawing(labels):
         for section in sections:
             parts = [part for part in section.parts if isinstance(part, RenderedFigure) or part.rows]
             if parts:
                 shown.append(Section(section.title, parts, [table for table in section.folded if table.rows]))
     parts = [part for section in shown for part in (*section.parts, *section.folded)]
-    _replace_figures([part for part in parts if isinstance(part, RenderedFigure)], figures, page)
+    _replace_figures([part for part in parts if isinstance(part, RenderedFigure)], page)
     if tables is not None:
         write_tables([part for part in parts if isinstance(part, Table)], tables)
     html = _templates().get_template(template).render(version=__version__, sections=shown, **values)
     write_bytes(page, html.encode())
 
 
-def _replace_figures(figures: list[RenderedFigure], folder: Path, page: Path) -> None:
+def _replace_figures(figures: list[RenderedFigure], page: Path) -> None:
     """Save the figures, and delete the others that the earlier page showed, which would pass for this report's."""
+    folder = page.parent / "figures"
     for figure in figures:
         save_figure(figure, folder)
     if page.exists():

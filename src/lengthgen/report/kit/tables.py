@@ -1,12 +1,21 @@
-"""Tables as plain text, which the page and the terminal both show."""
+"""Tables as plain text, which the page and the terminal both show, and CSV files."""
 
+import csv
+import io
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from lengthgen.store.files import write_bytes
 from lengthgen.store.run_records import DiagnosisRecord
 
 NOTHING = "–"
+RUN_COLUMNS = ("method", "init_seed", "data_seed", "run")
+RESULT_COLUMNS = (*RUN_COLUMNS, "length", "second_length", "metric", "value", "examples")
+"""The header of results.csv, for studies and probes alike."""
+Row = tuple[Any, ...]
 
 
 @dataclass
@@ -60,3 +69,17 @@ def diagnosis_table(
         row = [*names, count(length), *fields, first_token, resolution]
         table.rows.append([*row, diagnosis.reading] if readings else row)
     return table
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_cell(value) for value in row] for row in rows)
+    write_bytes(path, text.getvalue().encode())
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + value  # a spreadsheet would run it as a formula
+    return float(f"{value:.9g}") if isinstance(value, float) else value

@@ -2,8 +2,8 @@
 
 from lengthgen import recipes
 from lengthgen.cli.catalogue import families, options_of
+from lengthgen.encodings.rope import Rotation
 from lengthgen.encodings.rope_scaling import RopeScaling
-from lengthgen.encodings.rotation import Rotation
 from lengthgen.tasks import Task
 from lengthgen.tasks.arithmetic import Arithmetic
 from lengthgen.tasks.assembly import BuiltInTask

@@ -2,8 +2,11 @@
 
 from torch import Tensor
 
-from lengthgen.attention import Cache, Encoding, Pattern, Weighting, plan_and_attend
+from lengthgen.attention import Cache, Call, Encoding, Pattern, Weighting
+from lengthgen.attention.api import plan_and_attend
 from lengthgen.attention.backends import BackendName
+from lengthgen.attention.layer import PlanArguments
+from lengthgen.attention.pattern import CAUSAL
 from lengthgen.errors import InputError, suggest
 from lengthgen.weightings import WEIGHTINGS
 from lengthgen.weightings import weighting as build_weighting
@@ -51,20 +54,7 @@ def attend(
     """
     if isinstance(weighting, str) and weighting not in _BY_NAME:
         raise InputError(f'unknown weighting "{weighting}". {suggest(weighting, _BY_NAME)}')
-    return plan_and_attend(
-        q,
-        k,
-        v,
-        encoding,
-        pattern,
-        ids,
-        scale=scale,
-        padding=padding,
-        cache=cache,
-        hidden=hidden,
-        documents=documents,
-        causal=causal,
-        backend=backend,
-        weighting=_BY_NAME[weighting] if isinstance(weighting, str) else weighting,
-        layer=layer,
-    )
+    built_weighting = _BY_NAME[weighting] if isinstance(weighting, str) else weighting
+    call = Call(encoding, built_weighting, scale, hidden, backend, cache, layer)
+    positions = PlanArguments(CAUSAL if pattern is None else pattern, causal, ids, padding, documents)
+    return plan_and_attend(q, k, v, call, positions)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.attention import Pattern, attend_layer, plan_and_attend, plan_attention
+from lengthgen.attention import Call, Pattern, attend_layer, plan_attention
 from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL, WHOLE
+from tests.support.attention import attend_with
 from tests.support.encodings import build_case
 from tests.support.tiny_models import tiny
 from tests.support.trainers import trainer_for
@@ -49,7 +50,7 @@ def test_the_masks_of_a_long_input_are_not_kept(monkeypatch):
         plan, counts = plan_attention(lg.pattern("causal"), (1, n), torch.device("cpu")), []
         for _ in range(2):
             masks.clear()
-            attend_layer(*torch.randn(3, 1, 1, n, 4), fire, plan, tiling=SMALL)
+            attend_layer(*torch.randn(3, 1, 1, n, 4), Call(fire, tiling=SMALL), plan)
             counts.append(len(masks))
         assert counts[0] > 0
         assert counts[1] == (0 if kept else counts[0])
@@ -65,8 +66,8 @@ def test_unlike_layers_get_from_one_plan_what_each_would_alone(rule, tiling):
     ):
         (q, k, v), hidden, encoding = torch.randn(3, 2, 4, 17, 8), torch.randn(2, 17, 32), build_case(case)
         q = q[:, :, -queries:]
-        wanted = plan_and_attend(q, k, v, encoding, pattern, padding=real, hidden=hidden, backend="dense")
-        torch.testing.assert_close(attend_layer(q, k, v, encoding, plan, hidden=hidden, tiling=tiling), wanted)
+        wanted = attend_with(q, k, v, encoding, pattern, padding=real, hidden=hidden, backend="dense")
+        torch.testing.assert_close(attend_layer(q, k, v, Call(encoding, hidden=hidden, tiling=tiling), plan), wanted)
 
 
 @pytest.mark.parametrize("case", ["alibi", "t5"])

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.attention import plan_and_attend
 from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL, WHOLE
 from lengthgen.diagnostics.resolution import AttentionStatistics, resolution
 from tests.support import formulas
+from tests.support.attention import attend_with
 
 
 def test_known_resolutions():
@@ -30,7 +30,7 @@ def test_tiled_statistics_equal_dense_ones(rule, tiling, skip_first):
         AttentionStatistics(n, skip_first, keep_map=True),
         lg.encoding("alibi", heads=2, head_dim=4, equal=1),
     )
-    plan_and_attend(q, k, v, encoding, lg.pattern(CHECKED_PATTERNS[rule]), tiling=tiling, observer=statistics)
+    attend_with(q, k, v, encoding, lg.pattern(CHECKED_PATTERNS[rule]), tiling=tiling, observer=statistics)
     seen = formulas.mask(CHECKED_PATTERNS[rule], torch.arange(n))
     scores = q[0] @ k[0].mT / 2 - (torch.arange(n)[:, None] - torch.arange(n)) / 2
     weights = scores.masked_fill(~seen, -math.inf).softmax(-1)

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lengthgen as lg
-from lengthgen.attention import plan_and_attend
 from lengthgen.checks.contract import SMALL
 from tests.support import formulas
+from tests.support.attention import attend_with
 
 
 @given(
@@ -28,7 +28,7 @@ def test_gathering_by_id_equals_the_dense_mask(ids, stretch, behind, ahead, sink
 
     def attend(part, cache):
         some = (x[:, :, part] for x in (q, k, v))
-        return plan_and_attend(*some, None, lg.pattern(rule), ids[None, part], cache=cache, tiling=SMALL)
+        return attend_with(*some, None, lg.pattern(rule), ids[None, part], cache=cache, tiling=SMALL)
 
     torch.testing.assert_close(attend(slice(None), None), wanted)
     cache = lg.Cache()

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 import lengthgen as lg
-from lengthgen.attention import plan_and_attend
 from lengthgen.checks.contract import SMALL
 from tests.support import formulas
+from tests.support.attention import attend_with
 
 
 @st.composite
@@ -42,7 +42,7 @@ def test_gathering_and_decoding_equal_the_dense_definition(case, stretch, learne
 
     def attend(part, cache):
         some = (x[:, :, part] for x in (q, k, v))
-        return plan_and_attend(*some, table, lg.pattern(rule), ids[None, part], cache=cache, tiling=SMALL)
+        return attend_with(*some, table, lg.pattern(rule), ids[None, part], cache=cache, tiling=SMALL)
 
     torch.testing.assert_close(attend(slice(None), None), wanted)
     cache = lg.Cache()
@@ -62,7 +62,7 @@ def test_a_query_gets_as_few_keys_on_a_large_grid_as_on_a_small_one(monkeypatch)
         ids, cache = torch.cartesian_prod(torch.arange(side), torch.arange(side))[None], lg.Cache()
         x = torch.zeros(1, 1, side**2, 4)
         for part in (slice(-1), slice(-1, None)):
-            plan_and_attend(*[x[:, :, part]] * 3, None, pattern, ids[:, part], cache=cache, tiling=SMALL)
+            attend_with(*[x[:, :, part]] * 3, None, pattern, ids[:, part], cache=cache, tiling=SMALL)
     assert widths == [4] * 4
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lengthgen.attention.compile.handles import new_handle
+from lengthgen.attention.handles import new_handle
 from lengthgen.attention.tile import Tile
 from lengthgen.config.spec import Spec, StudySizes
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from lengthgen.attention.encoding import Encoding, Notes, Shape, Weighting
 from lengthgen.attention.pattern import Pattern
 from lengthgen.attention.plan import AttentionPlan
-from lengthgen.attention.precision import like, widen
+from lengthgen.attention.precision import widen, widen_like
 from lengthgen.attention.tile import Tile, Tokens
 from lengthgen.config.registry import built_in_kind
 from lengthgen.errors import InputError
@@ -123,7 +123,7 @@ class Hooks:
                 f"{type(part).__name__}.bias must return (heads, n) = ({part.shape.heads}, {len(distance)}) "
                 f"or (n,), not {tuple(table.shape)}"
             )
-        return like(table.reshape(-1, len(distance)), q)
+        return widen_like(table.reshape(-1, len(distance)), q)
 
     def bias_table(self, part: Encoding, size: int, q: Tensor) -> Tensor:
         """The bias at each distance up to `size` - 1, from 0 if attention is causal and otherwise from 1 - `size`."""

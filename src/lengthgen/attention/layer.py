@@ -10,7 +10,7 @@ from lengthgen.attention.cache import Cache
 from lengthgen.attention.documents import attend_by_document
 from lengthgen.attention.encoding import Encoding, Weighting, parts_of
 from lengthgen.attention.hooks import Hooks, Observer, take_notes
-from lengthgen.attention.pattern import Pattern
+from lengthgen.attention.pattern import CAUSAL, Pattern
 from lengthgen.attention.plan import AttentionPlan, plan_attention
 from lengthgen.attention.precision import without_autocast
 from lengthgen.config.registry import built_in_kind
@@ -21,10 +21,10 @@ class Call(NamedTuple):
     """What one layer asks of attention. The fields without a docstring are arguments of `lengthgen.attend`."""
 
     encoding: Encoding | None
-    weighting: Weighting | None
-    scale: float | Tensor | None
-    hidden: Tensor | None
-    backend: BackendName
+    weighting: Weighting | None = None
+    scale: float | Tensor | None = None
+    hidden: Tensor | None = None
+    backend: BackendName = "auto"
     cache: Cache | None = None
     layer: int = 0
     observer: Observer | None = None
@@ -42,11 +42,11 @@ class Call(NamedTuple):
 class PlanArguments(NamedTuple):
     """The arguments of `lengthgen.attend` from which a plan is made."""
 
-    pattern: Pattern
-    causal: bool
-    ids: Tensor | None
-    padding: Tensor | None
-    documents: Tensor | None
+    pattern: Pattern = CAUSAL
+    causal: bool = True
+    ids: Tensor | None = None
+    padding: Tensor | None = None
+    documents: Tensor | None = None
 
 
 def plan_and_attend_eagerly(q: Tensor, k: Tensor, v: Tensor, call: Call, positions: PlanArguments) -> Tensor:

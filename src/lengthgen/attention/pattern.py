@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from lengthgen.attention.compile.handles import new_handle
-from lengthgen.attention.reading import assert_on_device
+from lengthgen.attention.handles import new_handle
+from lengthgen.attention.precision import assert_on_device
 from lengthgen.attention.tile import Tile, Tokens
 from lengthgen.config.registry import built_in_kind
 from lengthgen.config.spec import Spec
@@ -153,6 +153,9 @@ def _handle_of(pattern: Pattern) -> Tensor:
     if key not in _FIRST_BUILT:
         _FIRST_BUILT[key] = pattern, new_handle(pattern)
     return _FIRST_BUILT[key][1]
+
+
+CAUSAL = CausalPattern(Pattern.Config())
 
 
 def name_of(method: object) -> str:

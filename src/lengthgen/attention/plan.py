@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention.cache import Cache
-from lengthgen.attention.compile.handles import new_handle
+from lengthgen.attention.handles import new_handle
 from lengthgen.attention.pattern import Candidates, Pattern
 from lengthgen.attention.tile import Tile, Tokens
 from lengthgen.devices import send

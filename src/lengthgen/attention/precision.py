@@ -1,6 +1,7 @@
-"""The number formats in which positions are computed."""
+"""The number formats in which positions are computed, and the rules for computing them without waiting for a device."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ NEGLIGIBLE = {torch.float32: 40.0, torch.float64: 600.0}
 
 A backward pass must lose such weights: their products are subnormal, and Intel's processors take five times as long.
 """
+_open_blocks = 0
+"""How many `without_waiting` blocks are open. All threads share it, since a GPU's backward pass has its own."""
 
 
-def exact(values: Tensor) -> Tensor:
+def to_float64(values: Tensor) -> Tensor:
     """Convert to float64. Apple's MPS has none, so there the values move to the CPU."""
     return (values.cpu() if values.is_mps else values).double()
 
@@ -24,14 +27,14 @@ def constant(values: float | list[float] | list[int], other: Tensor) -> Tensor:
     return send(torch.tensor(values, dtype=other.dtype, device="cpu"), other.device)
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """The format for sums over values of `dtype`: never 16 bits."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def widen(values: Tensor) -> Tensor:
     """Convert 16-bit values to float32, and leave wider ones as they are."""
-    return values.to(wide(values.dtype))
+    return values.to(wide_dtype(values.dtype))
 
 
 def _autocasts(x: Tensor) -> bool:
@@ -53,6 +56,30 @@ def cast_for_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, 
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def like(values: Tensor, other: Tensor) -> Tensor:
+def widen_like(values: Tensor, other: Tensor) -> Tensor:
     """Move `values` to the device of `other`, in its wide format."""
-    return values.to(wide(other.dtype)).to(other.device)
+    return values.to(wide_dtype(other.dtype)).to(other.device)
+
+
+@contextmanager
+def without_waiting() -> Iterator[None]:
+    """Keep the built-in encodings and patterns from reading values back from a device inside the block."""
+    global _open_blocks
+    _open_blocks += 1
+    try:
+        yield
+    finally:
+        _open_blocks -= 1
+
+
+def may_read(values: Tensor) -> bool:
+    """Whether Python may look at these values now."""
+    return not torch.compiler.is_compiling() and (values.is_cpu or not _open_blocks)
+
+
+def assert_on_device(condition: Tensor, fault: str) -> bool:
+    """Read a condition. Where that is not allowed, assume it, and have the device raise `fault` if it is false."""
+    if may_read(condition):
+        return bool(condition)
+    torch._assert_async(condition, fault)
+    return True

@@ -238,5 +238,5 @@ def _position_faults(decoder: Decoder, scheme: IdScheme) -> Iterator[str]:
         yield f'its encoding ({_names(unbounded)}) sees the position or the distance to BOS; use "offset-table"'
     if row_readers:
         yield f"its scores or weights depend on a whole row of keys ({_names(row_readers)})"
-    if type(scheme) is not CoupledIds or not scheme.keeps_places():
+    if type(scheme) is not CoupledIds or scheme.config.test_start != 1:
         yield 'its IDs are not the task\'s own; use ids = "coupled" with test_start = 1'

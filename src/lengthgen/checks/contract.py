@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lengthgen.attention import Cache, Encoding, Pattern, Shape, attend_layer, plan_attention
+from lengthgen.attention import Cache, Call, Encoding, Pattern, Shape, attend_layer, plan_attention
 from lengthgen.attention.backends.tiled.tiles import Tiling
 from lengthgen.attention.hooks import pattern_conflict
 from lengthgen.checks import Faults, Violation, reason_for
@@ -83,7 +83,7 @@ class _Harness:
         for layer, weight in enumerate(self.weights):
             q, k, v = (x @ weight.to(x.dtype)).unflatten(-1, (3, encoding.shape.heads, -1)).permute(2, 0, 3, 1, 4)
             cache = caches[layer] if caches else None
-            mixed = attend_layer(q, k, v, encoding, plan, cache=cache, hidden=x, layer=layer, **options)
+            mixed = attend_layer(q, k, v, Call(encoding, cache=cache, hidden=x, layer=layer, **options), plan)
             x = x + mixed.transpose(1, 2).flatten(2)
         return x
 

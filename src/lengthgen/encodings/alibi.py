@@ -6,7 +6,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lengthgen.attention import Encoding
-from lengthgen.attention.precision import constant, exact
+from lengthgen.attention.precision import constant, to_float64
 from lengthgen.config.spec import Spec
 
 Exponent = Annotated[float, Field(ge=-30, le=60)]
@@ -32,7 +32,7 @@ class ALiBi(Encoding):
 
     def bias(self, distance: Tensor) -> Tensor:
         # From the distance, not the key's position: in 16 bits, far positions round together.
-        distance = exact(distance)
+        distance = to_float64(distance)
         return -(2 ** -(constant(self._exponents(), distance) + self.config.shift))[:, None] * distance
 
     def _exponents(self) -> list[float]:

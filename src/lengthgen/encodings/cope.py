@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lengthgen.attention import Encoding, Shape, Tile
-from lengthgen.attention.precision import like
-from lengthgen.attention.rows import sum_to_row_end
+from lengthgen.attention.precision import widen_like
+from lengthgen.attention.scores import sum_to_row_end
 from lengthgen.config.spec import Spec
 
 
@@ -33,7 +33,7 @@ class CoPE(Encoding):
         counts = counts.clamp(max=last)
         # A count is fractional, so its bias is interpolated between the whole positions on either side.
         below = counts.detach().nan_to_num().long()
-        at_whole = q @ like(self.table, q).T
+        at_whole = q @ widen_like(self.table, q).T
         rises = pad(at_whole.diff(dim=-1), (0, 1))
         bias = torch.addcmul(at_whole.gather(-1, below), rises.gather(-1, below), counts - below)
         uncounted = scores.shape[3] - bias.shape[3]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import leaky_relu_
 
 from lengthgen.attention import Encoding, Shape, Tile
-from lengthgen.attention.precision import like
+from lengthgen.attention.precision import widen_like
 from lengthgen.config.spec import Spec
 from lengthgen.encodings.kerple import KerpleLog
 
@@ -32,12 +32,13 @@ class DAPE(Encoding):
 
     def rescore(self, scores: Tensor, tile: Tile) -> Tensor:
         distance = tile.distance.abs()
-        bias = like(self.kerple.bias(distance.flatten()), scores).unflatten(1, (len(distance), -1)).transpose(0, 1)
-        first = like(torch.cat([self.first.weight, self.first.bias[:, None]], 1), scores).expand(len(scores), -1, -1)
-        second = like(self.second.weight, scores).expand(len(scores), -1, -1)
+        bias = widen_like(self.kerple.bias(distance.flatten()), scores)
+        bias = bias.unflatten(1, (len(distance), -1)).transpose(0, 1)
+        first = torch.cat([self.first.weight, self.first.bias[:, None]], 1)
+        first, second = (widen_like(x, scores).expand(len(scores), -1, -1) for x in (first, self.second.weight))
         # The heads are channels, and every pair is a column. With a channel of ones, the units are written only once.
         flat = scores.flatten(2)
         inputs = torch.cat([flat, bias.expand_as(flat), torch.ones_like(flat[:, :1])], 1)
         units = leaky_relu_(first.bmm(inputs))
-        biased = flat + (bias + like(self.second.bias, scores)[:, None])
+        biased = flat + (bias + widen_like(self.second.bias, scores)[:, None])
         return torch.baddbmm(biased, second, units).view_as(scores)

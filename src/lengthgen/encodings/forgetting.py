@@ -6,7 +6,7 @@ from torch.nn.functional import linear, logsigmoid
 
 from lengthgen.attention import Encoding, Shape, Tile
 from lengthgen.attention.encoding import PairFunction
-from lengthgen.attention.precision import exact, like, widen
+from lengthgen.attention.precision import to_float64, widen, widen_like
 from lengthgen.config.spec import Spec
 
 
@@ -24,13 +24,13 @@ class Forgetting(Encoding):
     def note(self, hidden: Tensor, real: Tensor | None, last: Tensor | None) -> Tensor:
         weight = widen(self.gate.weight)
         logs = logsigmoid(linear(hidden.to(weight.dtype), weight, widen(self.gate.bias)))
-        total = exact(logs if real is None else logs * real[..., None]).cumsum(1)
+        total = to_float64(logs if real is None else logs * real[..., None]).cumsum(1)
         if last is not None:
-            total = total + exact(last).sum(-1)
+            total = total + to_float64(last).sum(-1)
         # One float32 would lose the small differences of a long sum. It is kept as two: the rounded sum
         # and what rounding took off.
-        rounded = like(total, logs)
-        return torch.stack([rounded, like(total - exact(rounded), logs).detach()], -1)
+        rounded = widen_like(total, logs)
+        return torch.stack([rounded, widen_like(total - to_float64(rounded), logs).detach()], -1)
 
     def pair_bias(self, tile: Tile) -> Tensor:
         at_q = tile.queries.notes[self].permute(3, 0, 2, 1)[..., :, None]

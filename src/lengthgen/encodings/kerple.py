@@ -1,7 +1,7 @@
 """KERPLE: a learned two-parameter decay for each head (Chi et al., arXiv 2205.09921)."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from lengthgen.attention import Encoding, Shape
 from lengthgen.attention.precision import widen
 from lengthgen.config.spec import Spec
-from lengthgen.encodings.bounded import bounded
 
 _FLOOR = 0.01
 
@@ -50,3 +49,20 @@ class KerplePower(_Kerple):
     def bias(self, distance: Tensor) -> Tensor:
         r1, r2 = self._rates()
         return -r1 * distance.to(r2.dtype) ** r2
+
+
+def bounded(value: Tensor, floor: float, ceiling: float) -> Tensor:
+    """Clamp a parameter, but keep the gradient that leads it back inside. A plain clamp would strand it outside."""
+    return _Bounded.apply(value, floor, ceiling)
+
+
+class _Bounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, floor: float, ceiling: float) -> Tensor:
+        inside = value.clamp(floor, ceiling)
+        ctx.save_for_backward(value - inside)
+        return inside
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.where(gradient * ctx.saved_tensors[0] >= 0, 0), None, None

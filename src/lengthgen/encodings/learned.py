@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from lengthgen.attention import Encoding, Shape
-from lengthgen.attention.reading import assert_on_device
+from lengthgen.attention.precision import assert_on_device
 from lengthgen.config.spec import Count, Positive, Spec, StudySizes
 from lengthgen.errors import InputError, OutOfRangeError
 

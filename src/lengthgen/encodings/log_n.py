@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lengthgen.attention import Encoding, Shape, Tile
-from lengthgen.attention.precision import exact, like
+from lengthgen.attention.precision import to_float64, widen_like
 from lengthgen.config.spec import Count, Spec, StudySizes
 
 
@@ -27,5 +27,5 @@ class LogN(Encoding):
         super().__init__(config.defaults(train_length=512), shape)
 
     def transform(self, q: Tensor, k: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
-        factor = (exact(tile.queries.index).log1p() / math.log(self.config.train_length)).clamp(min=1)
-        return (q * like(factor, q)[:, None, :, None]).to(q.dtype), k
+        factor = (to_float64(tile.queries.index).log1p() / math.log(self.config.train_length)).clamp(min=1)
+        return (q * widen_like(factor, q)[:, None, :, None]).to(q.dtype), k

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, normalize, pad, silu
 
 from lengthgen.attention import Encoding, Shape, Tile
-from lengthgen.attention.precision import like, widen
+from lengthgen.attention.precision import widen, widen_like
 from lengthgen.config.spec import Spec
 
 _TAPS = 3
@@ -57,7 +57,7 @@ class PaTH(Encoding):
         heads = self.shape.heads
         queries = q.shape[2]
         keys, dim = k.shape[2:]
-        w, b, _ = like(tile.keys.notes[self], q).tensor_split([heads * dim, heads * (dim + 1)], -1)
+        w, b, _ = widen_like(tile.keys.notes[self], q).tensor_split([heads * dim, heads * (dim + 1)], -1)
         w = w.unflatten(-1, (heads, dim)).transpose(1, 2)
         b = b.mT[..., None]
 

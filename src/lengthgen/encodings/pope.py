@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from lengthgen.attention import Encoding, Shape, Tile
-from lengthgen.attention.precision import exact, like, widen
+from lengthgen.attention.precision import to_float64, widen, widen_like
 from lengthgen.config.spec import Spec
-from lengthgen.encodings.bounded import bounded
+from lengthgen.encodings.kerple import bounded
 from lengthgen.encodings.sinusoidal import frequencies
 
 
@@ -32,15 +32,15 @@ class PoPE(Encoding):
 
     def transform(self, q: Tensor, k: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
         origin = tile.queries.id[:, :1]
-        at_q = exact(tile.queries.id - origin)[:, None, :, None]
-        at_k = exact(tile.keys.id - origin)[:, None, :, None]
+        at_q = to_float64(tile.queries.id - origin)[:, None, :, None]
+        at_k = to_float64(tile.keys.id - origin)[:, None, :, None]
         rates = frequencies(2 * self.shape.head_dim, self.config.base, at_q.device)
         # The paper adds the phase to the keys. A tile has fewer queries, so it is taken off the queries.
-        phase = exact(bounded(widen(self.phase), -2 * math.pi, 0))[:, None]
+        phase = to_float64(bounded(widen(self.phase), -2 * math.pi, 0))[:, None]
         return _polar(q, at_q * rates - phase), _polar(k, at_k * rates)
 
 
 def _polar(x: Tensor, angles: Tensor) -> Tensor:
     """The real parts of all channels, and then their imaginary parts."""
-    waves = like(torch.stack([angles.cos(), angles.sin()], -2), x)
+    waves = widen_like(torch.stack([angles.cos(), angles.sin()], -2), x)
     return (softplus(widen(x), threshold=40)[..., None, :] * waves).flatten(-2).to(x.dtype)

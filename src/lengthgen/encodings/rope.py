@@ -1,17 +1,66 @@
-"""Rotary position embedding (Su et al., arXiv 2104.09864)."""
+"""Rotary position embedding (Su et al., arXiv 2104.09864), and the rotation that it shares with xPos."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator
+import torch
+from pydantic import Field, field_validator
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lengthgen.attention import Shape, Tile
-from lengthgen.config.spec import Fraction, StudySizes
+from lengthgen.attention import Encoding, Shape, Tile
+from lengthgen.attention.precision import to_float64, widen, widen_like
+from lengthgen.config.spec import Fraction, Spec, StudySizes
 from lengthgen.encodings.rope_scaling import SCALINGS
-from lengthgen.encodings.rotation import Rotation
 from lengthgen.encodings.sinusoidal import frequencies
-from lengthgen.errors import under
+from lengthgen.errors import InputError, under
+
+
+class Rotation(Encoding):
+    """Multiplies each pair of channels, read as a complex number, by a factor that depends on its ID."""
+
+    class Config(Spec):
+        base: Annotated[float, Field(gt=1)] = 10000.0
+        """Pair k turns by base^(-2k/channels) for each step in ID."""
+        pairing: Literal["adjacent", "halves"] = "adjacent"
+        """Channel 2k pairs with 2k + 1, or channel k with k + channels/2 as in Llama."""
+        fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+        """The share of a head's channels that turn, counted from the first (partial rotary)."""
+
+    role = "rotation"
+
+    def __init__(self, config: Config, shape: Shape) -> None:
+        super().__init__(config, shape)
+        self.channels = int(shape.head_dim * config.fraction + 1e-9)  # in floats, 100 × 0.58 is just under 58
+        if self.channels < 2 or self.channels % 2:
+            raise InputError(
+                f"a rotation turns pairs of channels, but a head size of {shape.head_dim} "
+                f"with fraction {config.fraction} gives {self.channels}"
+            )
+
+    def steps(self, tile: Tile) -> tuple[Tensor, Tensor]:
+        """The IDs of the queries and the keys as (b, n, 1) in float64, measured from the tile's first query."""
+        origin = tile.queries.id[:, :1]
+        return to_float64(tile.queries.id - origin)[..., None], to_float64(tile.keys.id - origin)[..., None]
+
+    def turn(self, x: Tensor, angles: Tensor, gain: Tensor | float) -> Tensor:
+        """Turn (batch, heads, n, dim) by (b, n, pairs), and multiply the turned channels by `gain`."""
+        cos = widen_like(angles.cos() * gain, x)[:, None]
+        sin = widen_like(angles.sin() * gain, x)[:, None]
+        pairs = widen(x[..., : self.channels])
+        if self.config.pairing == "halves":
+            a, b = pairs.chunk(2, -1)
+            turned = torch.cat([(a * cos).addcmul_(b, sin, value=-1), (a * sin).addcmul_(b, cos)], -1)
+        elif torch.compiler.is_compiling():  # the compiler fuses real products, and no complex ones
+            a, b = pairs[..., 0::2], pairs[..., 1::2]
+            turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
+        else:
+            # A complex product makes one pass over memory, where real ones make several.
+            points = torch.view_as_complex(pairs.unflatten(-1, (-1, 2)).clone(memory_format=torch.contiguous_format))
+            turned = torch.view_as_real(points * torch.complex(cos, sin)).flatten(-2)
+        turned = turned.to(x.dtype)
+        if self.channels == x.shape[-1]:
+            return turned
+        return torch.cat([turned, x[..., self.channels :]], -1)
 
 
 class RoPE(Rotation):

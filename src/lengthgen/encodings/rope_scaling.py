@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lengthgen.attention.precision import constant, exact
+from lengthgen.attention.precision import constant, to_float64
 from lengthgen.config.registry import Registry
 from lengthgen.config.spec import Count, Positive, Spec, StudySizes
 from lengthgen.errors import InputError
@@ -50,7 +50,7 @@ class RopeScaling:
                 "this RoPE scaling depends on the input's length, which a cache must know from the start: "
                 "use Cache(length=...), or give the scaling a length"
             )
-        return exact(length)[:, None, None]
+        return to_float64(length)[:, None, None]
 
     def _factor(self, rates: Tensor, length: Tensor | None) -> Tensor:
         if self.config.factor is not None:

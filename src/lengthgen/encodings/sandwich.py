@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lengthgen.attention import Encoding
-from lengthgen.attention.precision import constant, exact
+from lengthgen.attention.precision import constant, to_float64
 from lengthgen.config.spec import Positive, Spec
 from lengthgen.encodings.alibi import even_exponents
 from lengthgen.encodings.sinusoidal import frequencies
@@ -25,7 +25,7 @@ class Sandwich(Encoding):
     two_sided = True
 
     def bias(self, distance: Tensor) -> Tensor:
-        distance = exact(distance)
+        distance = to_float64(distance)
         rates = frequencies(self.config.dim, self.config.base, distance.device)
         # In pieces: a million distances by all frequencies would take half a gigabyte.
         product = torch.cat([(piece[:, None] * rates).cos_().sum(1) for piece in distance.split(8192)])
@@ -38,6 +38,6 @@ class SmoothedSandwich(Encoding):
     two_sided = True
 
     def bias(self, distance: Tensor) -> Tensor:
-        distance = exact(distance)
+        distance = to_float64(distance)
         last_head = -0.825 * distance.log1p() - 0.8
         return last_head * 8 / constant(even_exponents(self.shape.heads), distance)[:, None]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention import Encoding
-from lengthgen.attention.precision import exact
+from lengthgen.attention.precision import to_float64
 from lengthgen.attention.tile import one_level
 from lengthgen.config.spec import Positive, Spec
 
@@ -29,7 +29,7 @@ class Sinusoidal(Encoding):
         """Multiply the token embeddings by sqrt(width) first, as the paper does. The waves drown small embeddings."""
 
     def embed(self, x: Tensor, ids: Tensor) -> Tensor:
-        position = exact(one_level(ids) if ids.ndim == 3 else ids)
+        position = to_float64(one_level(ids) if ids.ndim == 3 else ids)
         angles = position[..., None] * frequencies(self.shape.width, self.config.base, position.device)
         waves = torch.stack([angles.sin(), angles.cos()], -1).flatten(-2)[..., : self.shape.width]
         if self.config.scale_tokens:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from lengthgen.attention import Encoding, Shape, Tile
-from lengthgen.attention.precision import like
+from lengthgen.attention.precision import widen_like
 from lengthgen.config.spec import Positive, Spec
 
 
@@ -31,4 +31,4 @@ class SSMax(Encoding):
         return (q * self._factor(seen, q)).to(q.dtype)
 
     def _factor(self, seen: Tensor, x: Tensor) -> Tensor:
-        return like(self.gain, x)[:, None, None] * like(seen, x).log()
+        return widen_like(self.gain, x)[:, None, None] * widen_like(seen, x).log()

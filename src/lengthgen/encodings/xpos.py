@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention import Tile
-from lengthgen.attention.precision import wide
-from lengthgen.attention.reading import assert_on_device
+from lengthgen.attention.precision import assert_on_device, wide_dtype
 from lengthgen.config.spec import Positive
-from lengthgen.encodings.rotation import Rotation
+from lengthgen.encodings.rope import Rotation
 from lengthgen.encodings.sinusoidal import frequencies
 from lengthgen.errors import InputError
 
@@ -43,5 +42,5 @@ class XPos(Rotation):
             )
         on_keys = (-fade * at_k).exp()
         # Far keys would pass through the subnormal numbers, on which some processors crawl.
-        on_keys = on_keys.where(on_keys > torch.finfo(wide(q.dtype)).tiny * 1e8, 0)
+        on_keys = on_keys.where(on_keys > torch.finfo(wide_dtype(q.dtype)).tiny * 1e8, 0)
         return self.turn(q, at_q * rates, (fade * at_q).exp()), self.turn(k, at_k * rates, on_keys)

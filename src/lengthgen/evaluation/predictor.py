@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from lengthgen.attention import Observer, Pattern
-from lengthgen.attention.precision import exact
+from lengthgen.attention.precision import to_float64
 from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.ids import IdScheme
 from lengthgen.model import Decoder
@@ -128,14 +128,14 @@ def score_in_chunks(
 def gradient_norms(logits: Tensor, truth: Tensor, inputs: Tensor) -> Tensor:
     """The norms of the loss's gradient at `inputs`, each row up to a factor of its own."""
     # A sure prediction's gradient would vanish in float32, so its direction is taken in float64.
-    direction = exact(logits.detach()).softmax(-1)
+    direction = to_float64(logits.detach()).softmax(-1)
     at_truth = (torch.arange(len(logits)), truth.to(direction.device))
     # The true token's entry is p - 1. Summing the other entries gives that without cancellation.
     direction[at_truth] = 0
     direction[at_truth] = -direction.sum(-1)
     direction /= direction.abs().amax(-1, keepdim=True).clamp(min=1e-300)
     (gradient,) = torch.autograd.grad(logits, inputs, direction.to(logits.dtype).to(logits.device))
-    return exact(gradient).norm(dim=-1).cpu()
+    return to_float64(gradient).norm(dim=-1).cpu()
 
 
 def pieces(width: int) -> list[slice]:

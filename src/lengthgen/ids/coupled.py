@@ -48,6 +48,3 @@ class CoupledIds(IdScheme):
         room = np.maximum(np.asarray(self.config.max_id) - places.max(1), 0)
         ids = places + rng.integers(0, room, endpoint=True)[:, None] * moves
         return ids * rng.integers(1, self.config.stretch, endpoint=True)
-
-    def keeps_places(self) -> bool:
-        return self.config.test_start == 1

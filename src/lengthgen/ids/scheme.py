@@ -100,10 +100,6 @@ class IdScheme:
         """What a user should know about using the scheme on inputs like these."""
         return []
 
-    def keeps_places(self) -> bool:
-        """Whether tests use the task's coupled IDs just as they are."""
-        return False
-
 
 def require_room(max_id: int, needed: int) -> None:
     if needed > max_id:

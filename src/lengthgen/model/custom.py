@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lengthgen.attention import AttentionPlan, Cache, Observer, Pattern, Shape
-from lengthgen.attention.arguments import check_tensors
+from lengthgen.attention.api import check_tensors
 from lengthgen.config.registry import Choice, Registry
 from lengthgen.config.spec import Spec
 from lengthgen.errors import InputError

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from lengthgen.attention import AttentionPlan, Cache, Observer, Pattern, Shape, attend_layer, plan_attention
+from lengthgen.attention import AttentionPlan, Cache, Call, Observer, Pattern, Shape, attend_layer, plan_attention
 from lengthgen.config.registry import built_in_kind
 from lengthgen.encodings.learned import Learned
 from lengthgen.model.block import Noise, Packing, Share, TransformerBlock, draw_noise, make_linear, make_norm
@@ -160,18 +160,11 @@ class Decoder(nn.Module):
     def attend(self, layer: int, plan: AttentionPlan, rows: Packing, *inputs: Tensor, **options: Any) -> Tensor:
         """Run one layer's attention on a block's queries, keys, values and normalized input."""
         q, k, v, hidden = inputs
-        return attend_layer(
-            q.to(v.dtype),  # under autocast, a norm on q and k returns float32
-            k.to(v.dtype),
-            v,
-            self.chains[layer],
-            plan,
-            layer=layer,
-            scale=None if self.config.scale_scores else 1.0,
-            hidden=rows.unpack(hidden) if self._takes_notes[layer] else None,
-            zero_padding=False,
-            **options,
-        )
+        scale = None if self.config.scale_scores else 1.0
+        read = rows.unpack(hidden) if self._takes_notes[layer] else None
+        call = Call(self.chains[layer], scale=scale, hidden=read, layer=layer, zero_padding=False, **options)
+        # Under autocast, a norm on q and k returns float32.
+        return attend_layer(q.to(v.dtype), k.to(v.dtype), v, call, plan)
 
 
 @torch.no_grad()

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from lengthgen.attention import Pattern
-from lengthgen.attention.pattern import CausalPattern
+from lengthgen.attention.pattern import CausalPattern, Pattern
 from lengthgen.config.registry import Registry
 from lengthgen.patterns.blockwise import BlockwisePattern
 from lengthgen.patterns.id_window import IdWindowPattern

@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from lengthgen.attention import Pattern, Region, Tile
-from lengthgen.attention.reading import may_read
+from lengthgen.attention.precision import may_read
 from lengthgen.config.spec import Count, Natural, Spec, StudySizes
 from lengthgen.errors import InputError
 

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lengthgen.attention import (
     AttentionPlan,
+    Call,
     Encoding,
     EncodingChain,
     Observer,
@@ -20,13 +21,11 @@ from lengthgen.attention import (
     Weighting,
     attend_layer,
 )
-from lengthgen.attention.pattern import CausalPattern
+from lengthgen.attention.pattern import CAUSAL
 from lengthgen.encodings.log_n import LogN
 from lengthgen.pretrained.model_info import UnsupportedError
 from lengthgen.pretrained.remaps import LocalLayerPattern
 from lengthgen.pretrained.rotary import Pairing, RotaryModule
-
-CAUSAL = CausalPattern(Pattern.Config())
 
 
 class LayerMask(NamedTuple):
@@ -114,7 +113,7 @@ class AttentionOverride:
         weighting = None if options.get("s_aux") is None else _LearnedSinks(shape, options["s_aux"])
         observer = None if self.observers is None else next(self.observers)
         scale = options.get("scaling")
-        return attend_layer(q, k, v, encoding, call.plan, scale=scale, weighting=weighting, observer=observer)
+        return attend_layer(q, k, v, Call(encoding, weighting, scale, observer=observer), call.plan)
 
     def _plan(self, mask: LayerMask, held: int, q: Tensor) -> _Call:
         positions = mask.positions

@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lengthgen.attention import Observer, Pattern
+from lengthgen.attention.pattern import CAUSAL
 from lengthgen.errors import OutOfRangeError, describe
 from lengthgen.evaluation.predictor import Prediction, gradient_norms, score_in_chunks
 from lengthgen.pretrained.extension import apply
 from lengthgen.pretrained.methods import ExtensionMethod
 from lengthgen.pretrained.model_info import own_window, table_rows
-from lengthgen.pretrained.override import CAUSAL, AttentionOverride
+from lengthgen.pretrained.override import AttentionOverride
 from lengthgen.pretrained.remaps import LocalLayerPattern
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.tasks import Sequences

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention import Shape, Tile
+from lengthgen.encodings.rope import Rotation
 from lengthgen.encodings.rope_scaling import SCALINGS
-from lengthgen.encodings.rotation import Rotation
 from lengthgen.errors import describe
 from lengthgen.pretrained.methods import ExtensionMethod
 from lengthgen.pretrained.model_info import (

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lengthgen.attention import Encoding, plan_and_attend
+from lengthgen.attention import Call, Encoding
+from lengthgen.attention.api import plan_and_attend
+from lengthgen.attention.layer import PlanArguments
 from lengthgen.devices import require_memory
 from lengthgen.diagnostics.resolution import AttentionStatistics, resolution
 from lengthgen.encodings.pope import PoPE
@@ -57,7 +59,7 @@ def score_curve(encoding: Encoding, length: int = 1024) -> ScoreCurve:
     ids = torch.arange(length)[None, :, None].expand(1, -1, shape.levels)
     hidden = k.new_zeros(()).expand(1, length, shape.width)
     statistics = AttentionStatistics(length)
-    plan_and_attend(k[:, :, -1:], k, k, encoding, ids=ids, hidden=hidden, observer=statistics)
+    plan_and_attend(k[:, :, -1:], k, k, Call(encoding, hidden=hidden, observer=statistics), PlanArguments(ids=ids))
     scores = statistics.mean_scores()
     if np.isnan(scores).any():
         raise InputError(f"the encoding's score is NaN at distance {np.isnan(scores).any(0).argmax():,}")

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lengthgen.attention import AttentionPlan
-from lengthgen.attention.reading import without_waiting
+from lengthgen.attention.precision import without_waiting
 from lengthgen.devices import seeded, send
 from lengthgen.errors import InputError, describe, shorten
 from lengthgen.model.block import Noise, draw_noise, share_of_rows

@@ -6,8 +6,14 @@ from lengthgen.attention import Shape, Weighting
 from lengthgen.config.registry import Registry
 from lengthgen.config.spec import Count, Spec
 from lengthgen.weightings.entmax import Entmax
-from lengthgen.weightings.softmax import Softmax
 from lengthgen.weightings.stick_breaking import StickBreaking
+
+
+class Softmax(Weighting):
+    """Weights in proportion to the exponentials of the scores."""
+
+    two_sided = True
+
 
 WEIGHTINGS: Registry[Weighting] = Registry(
     {"softmax": Softmax, "stick-breaking": StickBreaking, "entmax": Entmax}, user_base=Weighting

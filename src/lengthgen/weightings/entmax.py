@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lengthgen.attention import Tile, Weighting
-from lengthgen.attention.reading import may_read
+from lengthgen.attention.precision import may_read
 from lengthgen.config.spec import Spec
 
 _MOST_ROUNDS = 30

@@ -7,7 +7,7 @@ from torch.nn.functional import softplus, threshold
 
 from lengthgen.attention import Tile, Weighting
 from lengthgen.attention.precision import NEGLIGIBLE
-from lengthgen.attention.rows import sum_to_row_end
+from lengthgen.attention.scores import sum_to_row_end
 
 
 class StickBreaking(Weighting):

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from torch.profiler import profile
 
 import lengthgen as lg
-from lengthgen.attention import backends, plan_and_attend
+from lengthgen.attention import backends
 from lengthgen.attention.backends.tiled import kernels
 from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL, WHOLE
+from tests.support.attention import attend_with
 from tests.support.encodings import build_case
 
 
@@ -84,7 +85,7 @@ def test_outputs_and_gradients(
         with torch.set_grad_enabled(needs_gradient is not None):
             q, k, v = (arrange(LAYOUTS[layout](x)) for layout, x in zip(layouts, inputs, strict=True))
             pattern = lg.pattern(CHECKED_PATTERNS[rule])
-            out = plan_and_attend(q, k, v, encoding, pattern, padding=padding, hidden=hidden, backend=backend)
+            out = attend_with(q, k, v, encoding, pattern, padding=padding, hidden=hidden, backend=backend)
         if needs_gradient is None or not wanted:
             return [out]
         return [out, *torch.autograd.grad(out, wanted, direction.to(out.dtype))]
@@ -134,7 +135,7 @@ def test_memory_is_linear(value_size, groups, layout, dtype, rule, hook, backwar
 
         def call():
             with torch.set_grad_enabled(backward):
-                out = plan_and_attend(*inputs, encoding, pattern, hidden=torch.ones(1, n, 32), tiling=tiling)
+                out = attend_with(*inputs, encoding, pattern, hidden=torch.ones(1, n, 32), tiling=tiling)
             if backward:
                 out.sum().backward()
 
@@ -177,7 +178,7 @@ def test_a_gpu_kernel_never_gets_a_mask_that_alone_needs_a_gradient(monkeypatch)
 def test_a_second_derivative_through_written_out_tiles(rule):
     def second(**way):
         q, k, v = (x.clone().requires_grad_() for x in inputs)
-        out = plan_and_attend(q, k, v, build_case("t5"), lg.pattern(CHECKED_PATTERNS[rule]), **way)
+        out = attend_with(q, k, v, build_case("t5"), lg.pattern(CHECKED_PATTERNS[rule]), **way)
         first = torch.autograd.grad(out.square().sum(), (q, k, v), create_graph=True)
         return torch.autograd.grad(sum(x.square().sum() for x in first), (q, k, v))
 

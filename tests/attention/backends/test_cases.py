@@ -9,10 +9,10 @@ import torch
 from torch.nn.attention import flex_attention as flex_module
 
 import lengthgen as lg
-from lengthgen.attention import plan_and_attend
 from lengthgen.attention.backends.flex import backend as flex
 from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL
 from tests.support import formulas
+from tests.support.attention import attend_with
 from tests.support.encodings import build_case
 from tests.support.flex import serve_flex_by_hand
 
@@ -125,7 +125,7 @@ def compare(call, way, dtype=torch.float64, tolerance=1e-9, device="cpu"):
     q, k, v, hidden = (x.to(device, dtype) for x in inputs)
     given = {name: LAYOUTS.get(getattr(call, name)) for name in ("ids", "padding", "documents")}
     arguments = q[:, :, -call.queries :], k, v, encoding, lg.pattern(CHECKED_PATTERNS[call.pattern])
-    attend = partial(plan_and_attend, *arguments, hidden=hidden, causal=call.causal, **given, **way)
+    attend = partial(attend_with, *arguments, hidden=hidden, causal=call.causal, **given, **way)
     if (reason := call.refusals.get(way["backend"])) is not None:
         with pytest.raises(lg.InputError, match=f'"{way["backend"]}" backend cannot serve .*{re.escape(reason)}'):
             attend()

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.attention import backends, plan_and_attend
+from lengthgen.attention import backends
+from tests.support.attention import attend_with
 
 
 def test_a_backend_that_cannot_serve_says_why():
     q = torch.zeros(()).expand(1, 2, 20_000, 4)
     with pytest.raises(lg.InputError, match=r'"dense" backend cannot serve this call: .* 800,000,000 scores'):
-        plan_and_attend(q, q, q, backend="dense")
+        attend_with(q, q, q, backend="dense")
 
 
 def test_auto_takes_the_first_backend_that_serves(monkeypatch):

@@ -8,10 +8,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import lengthgen as lg
-from lengthgen.attention import plan_and_attend
 from lengthgen.attention.backends.tiled.tiles import Tiling
 from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL, WHOLE
 from tests.support import formulas
+from tests.support.attention import attend_with
 from tests.support.encodings import build_case
 
 NO_POSITIONS = lg.encoding("none", heads=4, head_dim=8)
@@ -45,7 +45,7 @@ def test_outputs_and_gradients_equal_the_formula(case, rule):
         assert torch.allclose(wanted, without_positions, atol=1e-5) == (case == "none")
         for way in WAYS:
             hidden = encoding.embed(x[None], ids[None, :, None])
-            found = plan_and_attend(*project(hidden)[:, None], encoding, pattern, ids[None], hidden=hidden, **way)[0]
+            found = attend_with(*project(hidden)[:, None], encoding, pattern, ids[None], hidden=hidden, **way)[0]
             # A sinusoid's angle near a million is itself rounded by 1e-10.
             slack = 10 if case.startswith("sinusoidal") and ids.max() > 10**5 else 1
             torch.testing.assert_close(found, wanted, atol=1e-10 * slack, rtol=0)
@@ -74,8 +74,7 @@ def test_any_padding_grouping_and_tiling(case, rule, real, queries, kv_heads, ro
     pattern = lg.pattern(CHECKED_PATTERNS[rule])
     arguments = (q[:, :, -queries:], k, v, encoding, pattern)
     found, dense = (
-        plan_and_attend(*arguments, padding=real, hidden=hidden, tiling=tiling, backend=name)
-        for name in ("tiled", "dense")
+        attend_with(*arguments, padding=real, hidden=hidden, tiling=tiling, backend=name) for name in ("tiled", "dense")
     )
     torch.testing.assert_close(dense, found, atol=1e-10, rtol=0)
     for row, keep in enumerate(real):
@@ -129,4 +128,4 @@ def test_an_encoding_that_takes_only_short_tiles(way):
     options, rule = {"kind": "xpos", "scale_base": 1}, CHECKED_PATTERNS["window with sinks"]
     (q, k, v), xpos = torch.randn(3, 1, 4, 90, 8, dtype=torch.float64), lg.encoding(options, heads=4, head_dim=8)
     wanted = formulas.attention(options, xpos, rule, q[0], k[0], v[0], ids=torch.arange(90))
-    torch.testing.assert_close(plan_and_attend(q[:, :, 5:], k, v, xpos, lg.pattern(rule), **way)[0], wanted[:, 5:])
+    torch.testing.assert_close(attend_with(q[:, :, 5:], k, v, xpos, lg.pattern(rule), **way)[0], wanted[:, 5:])

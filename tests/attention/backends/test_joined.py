@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from torch.profiler import profile
 
 import lengthgen as lg
-from lengthgen.attention import backends, plan_and_attend
+from lengthgen.attention import backends
 from lengthgen.checks.contract import SMALL, WHOLE
 from lengthgen.pretrained.remaps import CappedPattern, DualChunkPattern, GroupedPattern
+from tests.support.attention import attend_with
 
 PATTERNS = [lg.pattern("window", size=5, sinks=2), CappedPattern(4), GroupedPattern(4, 3), DualChunkPattern(8, 2)]
 ROPE = lg.encoding("rope", heads=4, head_dim=8)
@@ -42,7 +43,7 @@ def test_gradients_equal_the_dense_ones(pattern, tiling, sizes, padded):
     real[0, -1] = True
     direction = torch.randn(2, 4, queries, channels, dtype=torch.float64)
     found, wanted = (
-        torch.autograd.grad(plan_and_attend(*given, ROPE, pattern, padding=real, **way), given, direction)
+        torch.autograd.grad(attend_with(*given, ROPE, pattern, padding=real, **way), given, direction)
         for way in ({"backend": "tiled", "tiling": tiling}, {"backend": "dense"})
     )
     assert wanted[2].any()
@@ -75,7 +76,7 @@ def test_a_second_derivative_and_batches_of_gradients(tiling):
 
     def derivatives(**way):
         def attend(*tensors):
-            return plan_and_attend(*tensors, ROPE, PATTERNS[1], **way)
+            return attend_with(*tensors, ROPE, PATTERNS[1], **way)
 
         first = torch.autograd.grad(attend(*given).square().sum(), given, create_graph=True)
         found = [torch.autograd.grad(sum(x.square().sum() for x in first), given)]

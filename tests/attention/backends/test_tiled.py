@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.attention import backends, plan_and_attend
-from lengthgen.attention.backends.tiled import learned_bias
+from lengthgen.attention import backends
+from lengthgen.attention.backends.tiled import cpu_kernels
 from lengthgen.checks.contract import CHECKED_PATTERNS, SMALL
 from tests.support import formulas
+from tests.support.attention import attend_with
 from tests.support.encodings import build_case
 from tests.support.kernels import spy_on_keys
 
@@ -91,7 +92,7 @@ def bytes_kept_for_backward(kind, n, tiling):
 
     q = torch.randn(1, 2, n, 8, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        assert plan_and_attend(q, q, q, lg.encoding(kind, heads=2, head_dim=8), tiling=tiling).requires_grad
+        assert attend_with(q, q, q, lg.encoding(kind, heads=2, head_dim=8), tiling=tiling).requires_grad
     return sum(storage.nbytes() for storage in storages.values())
 
 
@@ -115,21 +116,21 @@ def test_the_choices_made_for_a_gpu_give_the_definition_too(case, rule, monkeypa
     q, k, v = torch.randn(3, 2, 4, 23, 8)
     arguments, hidden = (q, k, v, build_case(case), lg.pattern(CHECKED_PATTERNS[rule])), torch.randn(2, 23, 32)
     with torch.no_grad():
-        found, wanted = (plan_and_attend(*arguments, hidden=hidden, backend=name) for name in ("tiled", "dense"))
+        found, wanted = (attend_with(*arguments, hidden=hidden, backend=name) for name in ("tiled", "dense"))
     torch.testing.assert_close(found, wanted)
 
 
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("case", ["t5", "kerple-power", "list"])
 def test_the_backward_pass_of_a_learned_table_in_uneven_blocks(case, causal, monkeypatch):
-    monkeypatch.setattr(learned_bias, "_ROWS", 7)
-    monkeypatch.setattr(learned_bias, "_COLUMNS", 12)
+    monkeypatch.setattr(cpu_kernels, "_ROWS", 7)
+    monkeypatch.setattr(cpu_kernels, "_COLUMNS", 12)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     encoding = (build_case(case) if causal or case != "list" else build_case("kerple-log")).double()
     inputs = torch.randn(3, 2, 4, 53, 8, dtype=torch.float64, requires_grad=True)
 
     def gradients(**way):
-        out = plan_and_attend(inputs[0, :, :, 4:], *inputs[1:], encoding, causal=causal, **way)
+        out = attend_with(inputs[0, :, :, 4:], *inputs[1:], encoding, causal=causal, **way)
         return torch.autograd.grad(out.square().sum(), [inputs, *encoding.parameters()])
 
     torch.testing.assert_close(gradients(tiling=replace(SMALL, rows=17)), gradients(backend="dense"))

@@ -10,8 +10,8 @@ from lengthgen.attention.documents import run_by_document
 from lengthgen.attention.hooks import Hooks, is_plain, repeat_heads, whole_tile
 from lengthgen.attention.pattern import Pattern, softmax_mask
 from lengthgen.attention.plan import AttentionPlan
-from lengthgen.attention.precision import like
-from lengthgen.attention.rows import attend_rows, rescore
+from lengthgen.attention.precision import widen_like
+from lengthgen.attention.scores import attend_rows, rescore
 from lengthgen.attention.tile import Tile
 
 MOST_SCORES = 2**28
@@ -72,6 +72,6 @@ def _scores(q: Tensor, k: Tensor, hooks: Hooks, tile: Tile, visible: Tensor | No
             distance = hooks.distances(tile)
             scores = scores + hooks.bias_at(part, distance.flatten(), q).unflatten(1, distance.shape).transpose(0, 1)
         if part.uses("pair_bias"):
-            scores = scores + like(part.pair_bias(tile), q)
+            scores = scores + widen_like(part.pair_bias(tile), q)
         scores = rescore(part, scores, tile, visible, hooks)
     return scores

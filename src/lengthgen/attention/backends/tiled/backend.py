@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lengthgen.attention.backends.tiled import tiles
-from lengthgen.attention.backends.tiled.allocation import allocate, release_holes
 from lengthgen.attention.backends.tiled.kernels import has_fused_kernel, with_adjacent_channels
+from lengthgen.attention.backends.tiled.memory import SliceReader, allocate, put, release_holes, select
 from lengthgen.attention.backends.tiled.scoring import TileScorer
-from lengthgen.attention.backends.tiled.slices import SliceReader, put, select
 from lengthgen.attention.backends.tiled.tiles import PlannedTile, RowLimits, Tiling
 from lengthgen.attention.documents import run_by_document
 from lengthgen.attention.hooks import Hooks, annotate

@@ -5,7 +5,6 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from lengthgen.attention.precision import NEGLIGIBLE, widen
@@ -104,18 +103,3 @@ def fit_to_kernel(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
 def weigh(scores: Tensor, v: Tensor) -> Tensor:
     """Average the values by the softmax of scores that are written out and masked."""
     return (scores.softmax(-1) @ widen(v)).to(v.dtype)
-
-
-def needs_autograd(gradient: Tensor) -> bool:
-    """Whether a backward pass is for a second derivative or a batch of gradients, which no fused kernel serves."""
-    return torch.is_grad_enabled() or is_legacy_batchedtensor(gradient) or is_batchedtensor(gradient)
-
-
-def gradients_by_autograd(attend: Callable[..., Tensor], inputs: list[Tensor], gradient: Tensor) -> list[Tensor | None]:
-    """Compute a kernel's gradients through `attend`, which gives its output from scores that are written out."""
-    recorded = torch.is_grad_enabled()
-    with torch.enable_grad():
-        inputs = [x.view_as(x) for x in inputs]  # so that one tensor given twice counts as two
-        out = attend(*inputs)
-    found = iter(torch.autograd.grad(out, [x for x in inputs if x.requires_grad], gradient, create_graph=recorded))
-    return [next(found) if x.requires_grad else None for x in inputs]

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from lengthgen.attention.backends.tiled import kernels
-from lengthgen.attention.backends.tiled.joined import SoftmaxPart, attend_joined
-from lengthgen.attention.backends.tiled.learned_bias import attend_learned
+from lengthgen.attention.backends.tiled.cpu_kernels import SoftmaxPart, attend_joined, attend_learned
 from lengthgen.attention.backends.tiled.tiles import PlannedTile, widest_range
 from lengthgen.attention.encoding import Encoding
 from lengthgen.attention.hooks import Hooks, needs_gradient, repeat_heads
 from lengthgen.attention.pattern import Region
 from lengthgen.attention.plan import AttentionPlan
-from lengthgen.attention.precision import like, widen
-from lengthgen.attention.rows import attend_rows, rescore
+from lengthgen.attention.precision import widen, widen_like
+from lengthgen.attention.scores import attend_rows, rescore
 from lengthgen.attention.tile import Tile
 
 Annotate = Callable[[Tile], Tile]
@@ -181,7 +180,7 @@ class TileScorer:
         elif part in self.hooks.distance_biases:
             biases.append(_look_up_bias(self.hooks, part, self.hooks.distances(tile), q))
         if part in self.hooks.pair_biases:
-            biases.append(like(part.pair_bias(tile), q))
+            biases.append(widen_like(part.pair_bias(tile), q))
         return biases
 
 

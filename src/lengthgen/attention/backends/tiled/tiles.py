@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lengthgen.attention.backends.tiled.slices import Slots, select
+from lengthgen.attention.backends.tiled.memory import Slots, select
 from lengthgen.attention.pattern import Candidates, Pattern, Region, softmax_mask
 from lengthgen.attention.plan import AttentionPlan
 from lengthgen.attention.tile import Tile

@@ -10,8 +10,7 @@ from torch.nn.functional import pad
 
 from lengthgen.attention.encoding import Encoding
 from lengthgen.attention.hooks import Hooks
-from lengthgen.attention.precision import like, widen
-from lengthgen.attention.reading import may_read
+from lengthgen.attention.precision import may_read, widen, widen_like
 from lengthgen.attention.tile import Tile
 from lengthgen.config.registry import built_in_kind
 from lengthgen.devices import rewinding
@@ -39,7 +38,7 @@ def rescore(part: Encoding, scores: Tensor, tile: Tile, visible: Tensor | None, 
                 f"{type(part).__name__}.rescore reads a whole row of scores, which here includes keys that the query "
                 "cannot see. The hook runs before the mask, so it must change each score by itself. Use rescore_rows."
             )
-    return like(part.rescore(scores, tile), scores)
+    return widen_like(part.rescore(scores, tile), scores)
 
 
 def _reads_others(part: Encoding, scores: Tensor, tile: Tile) -> bool:
@@ -58,7 +57,7 @@ def _leaks(part: Encoding, scores: Tensor, tile: Tile, kept: Tensor, may_shift: 
     results = []
     for given in (scores.clone(), scores.where(kept, scores + 2 * scores.abs().max() + 1)):
         with rewinding(scores.device):  # for a hook with dropout
-            results.append(like(part.rescore(given, tile), scores))
+            results.append(widen_like(part.rescore(given, tile), scores))
     if may_shift:
         results = [result - result.where(kept, -torch.inf).amax(-1, keepdim=True) for result in results]
     return not (torch.isclose(results[0], results[1], atol=1e-5, equal_nan=True) | ~kept).all()
@@ -90,7 +89,7 @@ def _check_shape(found: Tensor, scores: Tensor, part: Encoding, hook: str) -> Te
     if not isinstance(found, Tensor) or found.shape != scores.shape:
         what = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
         raise InputError(f"{type(part).__name__}.{hook} must keep the scores' shape, {tuple(scores.shape)}, not {what}")
-    return like(found, scores)
+    return widen_like(found, scores)
 
 
 def sum_to_row_end(steps: Callable[[slice], Tensor], scores: Tensor, enough: float) -> Tensor:

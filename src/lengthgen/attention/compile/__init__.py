@@ -1,1 +1,0 @@
-"""What attention needs in order to run under `torch.compile`."""

@@ -5,8 +5,7 @@ from lengthgen.cli.catalogue import families, options_of
 from lengthgen.encodings.rope import Rotation
 from lengthgen.encodings.rope_scaling import RopeScaling
 from lengthgen.tasks import Task
-from lengthgen.tasks.arithmetic import Arithmetic
-from lengthgen.tasks.assembly import BuiltInTask
+from lengthgen.tasks.assembly import Arithmetic, BuiltInTask
 
 SHARED = {
     "tasks": {

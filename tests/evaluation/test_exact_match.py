@@ -2,7 +2,8 @@
 
 import pytest
 
-from lengthgen.evaluation import DecoderPredictor, EvalConfig, ExactMatchEvaluator, exact_match
+from lengthgen.evaluation import DecoderPredictor, EvalConfig, exact_match
+from lengthgen.evaluation.exact_match import ExactMatchEvaluator
 from lengthgen.evaluation.predictor import Prediction
 from lengthgen.tasks import Size
 from tests.support.tasks import make_task

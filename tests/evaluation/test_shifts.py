@@ -4,7 +4,8 @@ import pytest
 
 import lengthgen as lg
 from lengthgen.config.options import merge
-from lengthgen.evaluation import EvalConfig, ExactMatchEvaluator
+from lengthgen.evaluation import EvalConfig
+from lengthgen.evaluation.exact_match import ExactMatchEvaluator
 from lengthgen.evaluation.predictor import Prediction
 from lengthgen.tasks import Size
 from tests.support.commands import command, write_study

@@ -56,7 +56,7 @@ def test_each_part_is_tested_as_if_alone_and_the_headline_is_their_mean():
     cell, mixed = evaluator.score(model, Size(6)), seen.copy()
     assert [cell.metrics[f"exact_match@{name}"] for name in task.parts] == [1, 0, 1, 1]
     assert (cell.metrics["exact_match"], cell.examples["exact_match"]) == (pytest.approx(2 / 3), 21)
-    assert cell.metrics["exact_match_hard"] == 0.5 and evaluator.quick_score(model, 6) == pytest.approx(2 / 3)
+    assert cell.metrics["exact_match_hard"] == 0.5 and evaluator.score_and_loss(model, 6)[0] == pytest.approx(2 / 3)
     assert {mistake.prompt[:5] for mistake in cell.mistakes} == {"copy:"} and task.footprint(None).places == ()
     seen.clear()
     for alone in map(make_task, ("addition", "copy", "reverse", "flip-flop")):

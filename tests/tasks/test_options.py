@@ -2,7 +2,9 @@
 
 import pytest
 
-from lengthgen.tasks import TASKS, Pairs, Text
+from lengthgen.tasks import TASKS
+from lengthgen.tasks.pairs import Pairs
+from lengthgen.tasks.text import Text
 from tests.support.corpora import prepared, write_folder
 from tests.support.tasks import make_task
 

@@ -144,7 +144,7 @@ def test_a_file_of_longer_tests_and_one_method_that_chooses(tmp_path):
     plan = plan_for(tmp_path, "task.test_path=tests.jsonl", "methods.b={encoding = 'none', train.select = 5}")
     assert [record.spec.eval["lengths"] for record in plan.records().values()] == [[5, 8, 9]] * 2
     train, validation, test = (set(rows["prompt"]) for rows in plan.methods["a"].task.split)
-    assert plan.methods["a"].task is plan.tasks["b"] and validation and not (train | validation) & test
+    assert plan.methods["a"].task is plan.methods["b"].task and validation and not (train | validation) & test
     assert len(evaluator_for(plan.methods["a"].task)(plan.tasks["a"], EvalConfig()).diagnosis_inputs(9, 64)) == 12
 
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lengthgen.certify.contexts import RuleContexts
-from lengthgen.tasks import RuleTask
 from lengthgen.tasks.rule import ANSWER, BLANK, Alignment, AnswerForm, Cutter, Rule, RuleFile, Tap, Template
+from lengthgen.tasks.rule_task import RuleTask
 from tests.support.tasks import make_task
 
 LETTERS = "$ab→"

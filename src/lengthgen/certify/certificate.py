@@ -28,7 +28,8 @@ from lengthgen.model.block import TransformerBlock
 from lengthgen.model.decoder import TiedHead
 from lengthgen.patterns import IdWindowPattern, StencilPattern
 from lengthgen.store.run_records import Certificate, Counterexample
-from lengthgen.tasks import DataSource, RuleTask, Sequences, Task
+from lengthgen.tasks import DataSource, Sequences, Task
+from lengthgen.tasks.rule_task import RuleTask
 
 LEAST_MARGIN = 0.05
 MARGIN_OVER_ROUNDING = 1000

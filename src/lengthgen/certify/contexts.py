@@ -16,7 +16,8 @@ from lengthgen.attention.stencil import ANY, Offset
 from lengthgen.certify.window_search import Context, enumerate_contexts, multiset
 from lengthgen.errors import InputError
 from lengthgen.patterns import IdWindowPattern
-from lengthgen.tasks import Columns, RuleTask, Sequences, Size, Task
+from lengthgen.tasks import Columns, Sequences, Size, Task
+from lengthgen.tasks.rule_task import RuleTask
 from lengthgen.tasks.structure import StencilContext, StencilRule
 
 _EVERY_LENGTH = "Greedy decoding writes exactly the right response and EOS for {inputs}, at every length."

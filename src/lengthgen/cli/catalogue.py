@@ -120,7 +120,8 @@ def show(
     import numpy as np
 
     from lengthgen.ids import IDS, TokenLayout
-    from lengthgen.tasks import TASKS, Pairs, Size, Task
+    from lengthgen.tasks import TASKS, Size, Task
+    from lengthgen.tasks.pairs import Pairs
 
     if seed < 0 or (length is not None and not 1 <= length <= _MAX_SHOWN_LENGTH):
         raise InputError(f"--length must be from 1 to {_MAX_SHOWN_LENGTH:,}, and --seed 0 or more")

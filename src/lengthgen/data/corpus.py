@@ -78,16 +78,8 @@ def _write(documents: Iterable[Iterable[str]], tokenizer: ByteTokenizer, folder:
     rows = rows[np.lexsort((rows[:, 2], -rows[:, 1]))]
     np.save(folder / "documents.npy", rows)
     tokenizer.save(folder)
-    return {
-        "digest": _folder_name(rows, tokenizer.size),
-        "documents": len(rows),
-        "tokens": end,
-        "symbols": tokenizer.size,
-    }
-
-
-def _folder_name(rows: np.ndarray, symbols: int) -> str:
-    return hashlib.sha256(rows[:, 1:].tobytes() + str(symbols).encode()).hexdigest()[:16]
+    name = hashlib.sha256(rows[:, 1:].tobytes() + str(tokenizer.size).encode()).hexdigest()[:16]
+    return {"digest": name, "documents": len(rows), "tokens": end, "symbols": tokenizer.size}
 
 
 class Corpus:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from lengthgen.config.spec import Count, Fraction, Length, Lengths, Natural, Spec, TestName
 from lengthgen.errors import InputError, OutOfRangeError
-from lengthgen.evaluation.predictor import Predictor
+from lengthgen.evaluation.predictor import Attempt, Predictor, Solver
 from lengthgen.store.run_records import LengthScores
 from lengthgen.streams import Stream
 from lengthgen.tasks import Sequences, Size
@@ -129,16 +129,17 @@ class Evaluator:
         except OutOfRangeError as error:
             return LengthScores(size.length, size.second, out_of_range=error.reason)
 
-    def quick_score(self, model: Predictor, length: int) -> float:
-        """Measure the headline metric alone, for tracking during training."""
-        return self.score_and_loss(model, length)[0]
-
     def score_and_loss(self, model: Predictor, length: int) -> tuple[float, float]:
         """Measure the headline metric, and the mean loss per token on the same examples. NaN counts as infinite."""
         raise NotImplementedError
 
     def diagnosis_inputs(self, length: int, count: int) -> Sequences:
         """Draw test examples for diagnostics. Each ends with the token whose prediction is examined."""
+        raise NotImplementedError
+
+    @staticmethod
+    def attempt(solver: Solver, task: Any, problem: str) -> Attempt:
+        """Solve a typed problem, and compare the answer with the right one, if that is known. No test data is read."""
         raise NotImplementedError
 
     def _score(self, model: Predictor, size: Size) -> LengthScores:

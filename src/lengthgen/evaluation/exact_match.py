@@ -9,7 +9,7 @@ import numpy as np
 
 from lengthgen.errors import InputError, shorten, under
 from lengthgen.evaluation.evaluator import EvalConfig, Evaluator, rows_per_batch
-from lengthgen.evaluation.predictor import DecoderPredictor, Predictor, decode_each, read_answer
+from lengthgen.evaluation.predictor import Attempt, DecoderPredictor, Predictor, Solver, decode_each, read_answer
 from lengthgen.metrics import on_test
 from lengthgen.store.run_records import LengthScores, Mistake
 from lengthgen.streams import Stream
@@ -68,6 +68,16 @@ class ExactMatchEvaluator(Evaluator):
         for name, changes in self.shifts.items():
             with under(f"shifts.{name}"):
                 self.shifted[name] = _shifted_task(task, changes, asked_for=config.shifts is not None)
+
+    @staticmethod
+    def attempt(solver: Solver, task: Any, problem: str) -> Attempt:
+        solver.require_room(task.least_posed_tokens(problem))  # first, since `pose` writes the example
+        frame = task.pose(problem)
+        answer = read_answer(task, solver.respond(frame))
+        right = read_answer(task, frame.response())
+        if answer == right:
+            return Attempt(answer)
+        return Attempt(answer, f"The model is wrong here: the right answer is {shorten(right)}.")
 
     def tasks(self) -> list[Task]:
         return [self.task, *self.shifted.values()]

@@ -12,7 +12,8 @@ from lengthgen.errors import InputError
 from lengthgen.evaluation.evaluator import EvalConfig, Evaluator, rows_per_batch
 from lengthgen.evaluation.predictor import Predictor
 from lengthgen.store.run_records import LengthScores, PositionBin
-from lengthgen.tasks import Sequences, Size, Text
+from lengthgen.tasks import Sequences, Size
+from lengthgen.tasks.text import Text
 
 _LARGEST_LOSS = 700.0
 """The largest loss whose exp() is a float."""

@@ -11,10 +11,10 @@ from torch.nn.functional import cross_entropy
 
 from lengthgen.attention import Observer, Pattern
 from lengthgen.attention.precision import to_float64
-from lengthgen.errors import InputError, OutOfRangeError
+from lengthgen.errors import InputError
 from lengthgen.ids import IdScheme
 from lengthgen.model import Decoder
-from lengthgen.tasks import Batch, Pairs, Sequences, Task, join_tokens
+from lengthgen.tasks import Batch, Sequences, Task, join_tokens
 
 _PIECE = 1 << 16
 """A row with more tokens than this goes through the cache in pieces."""
@@ -80,7 +80,7 @@ class DecoderPredictor:
         width = batch.tokens.shape[1]
         # Through the cache, only keys and values are ever held for a whole long input.
         caches = self.decoder.new_caches(width) if width > _PIECE else None
-        for part in pieces(width):
+        for part in _pieces(width):
             real = None if batch.real is None else batch.real[:, part]
             ids = batch.ids[:, part]
             scored = batch.scored[:, part]
@@ -138,7 +138,7 @@ def gradient_norms(logits: Tensor, truth: Tensor, inputs: Tensor) -> Tensor:
     return to_float64(gradient).norm(dim=-1).cpu()
 
 
-def pieces(width: int) -> list[slice]:
+def _pieces(width: int) -> list[slice]:
     """Cut a row of tokens into the pieces that go through the cache one after another."""
     step = max(_PIECE, math.ceil(width / _MOST_PIECES))
     return [slice(start, min(start + step, width)) for start in range(0, width, step)]
@@ -151,32 +151,6 @@ def decode(predictor: DecoderPredictor, frame: Sequences, progress: Progress | N
     Tokens that are not scored are given to the model in their places, and are left out of the result.
     """
     return _decode_alike(predictor.decoder, predictor.batch(frame, np.random.default_rng(0)), progress)[0]
-
-
-def decode_prompt(
-    predictor: DecoderPredictor, task: Pairs, prompt: str, progress: Progress | None = None
-) -> np.ndarray:
-    """Decode the response to a prompt whose right response is unknown. A draft response supplies the IDs."""
-
-    def ids_of(response: list[int]) -> torch.Tensor:
-        return predictor.batch(task.frame(prompt, response), np.random.default_rng(0)).ids
-
-    draft = [1] * (task.answer_room(len(prompt)) + 1)
-    while True:  # a scheme may have too few IDs for all that room
-        try:
-            ids = ids_of(draft)
-            break
-        except OutOfRangeError:
-            if not draft:
-                raise
-            draft = draft[: len(draft) * 15 // 16]
-    while True:  # where IDs follow the tokens, as Abacus's do, each round settles at least one more
-        response = decode(predictor, task.frame(prompt, draft), progress)
-        draft = [*response[:-1].tolist(), *draft[len(response) - 1 :]]
-        settled = ids_of(draft)
-        if settled.equal(ids):
-            return response
-        ids = settled
 
 
 def decode_each(predictor: DecoderPredictor, frames: Sequences, rng: np.random.Generator) -> list[np.ndarray]:
@@ -198,7 +172,7 @@ def _decode_alike(decoder: Decoder, batch: Batch, progress: Progress | None = No
     width = batch.tokens.shape[1]
     caches = decoder.new_caches(width)
     last = (torch.arange(start, device=batch.tokens.device) == start - 1).expand(len(batch), -1)
-    for part in pieces(start):
+    for part in _pieces(start):
         ids = batch.ids[:, part]
         features = decoder.features(decoder.embed(batch.tokens[:, part], ids), ids, None, last[:, part], caches)
     responses: list[list[int]] = [[] for _ in range(len(batch))]
@@ -226,3 +200,25 @@ def read_answer(task: Task, response: np.ndarray) -> str:
     if answer is None:  # then any two answers would agree
         raise InputError(f"{type(task).__name__}.answer must return the answer, and returned None")
     return answer
+
+
+class Attempt(NamedTuple):
+    """A model's answer to a typed problem."""
+
+    answer: str
+    remark: str = ""
+    """A sentence on why it is wrong or may be."""
+    is_guess: bool = False
+
+
+class Solver(NamedTuple):
+    """Decodes a model's response to a typed problem."""
+
+    model: DecoderPredictor
+    require_room: Callable[[int], None]
+    """Refuses an input of this many tokens if it cannot fit in memory."""
+    progress: Progress | None
+
+    def respond(self, frame: Sequences) -> np.ndarray:
+        self.require_room(frame.tokens.shape[1])
+        return decode(self.model, frame, self.progress)

@@ -1,18 +1,24 @@
-"""Exact match on the tasks that do not simply draw their tests: a mixture, a file of pairs and a rule."""
+"""Chooses a task's evaluator, and adapts exact match to a mixture, a file of pairs and a rule."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
+from torch import Tensor
 
-from lengthgen.errors import InputError, under
-from lengthgen.evaluation.evaluator import EvalConfig
+from lengthgen.errors import InputError, OutOfRangeError, shorten, under
+from lengthgen.evaluation.evaluator import EvalConfig, Evaluator
 from lengthgen.evaluation.exact_match import ExactMatchEvaluator
-from lengthgen.evaluation.predictor import Predictor
+from lengthgen.evaluation.perplexity import PerplexityEvaluator
+from lengthgen.evaluation.predictor import Attempt, Predictor, Solver, decode, read_answer
 from lengthgen.metrics import METRICS, on_test
 from lengthgen.store.run_records import LengthScores
-from lengthgen.tasks import Mixture, Pairs, RuleTask, Sequences, Size, Task
+from lengthgen.tasks import DataSource, Sequences, Size, Task
+from lengthgen.tasks.mixture import Mixture
+from lengthgen.tasks.pairs import Pairs
+from lengthgen.tasks.rule_task import RuleTask
+from lengthgen.tasks.text import Text
 
 _LONGER_TESTS = 8
 """The most lengths past the training length that are tested by default."""
@@ -44,6 +50,10 @@ class MixtureEvaluator(ExactMatchEvaluator):
         results = [self.parts[name].score_and_loss(model, length) for name in self.task.judged]
         scores, losses = zip(*results, strict=True)
         return fmean(scores), fmean(losses)
+
+    @staticmethod
+    def attempt(solver: Solver, task: Mixture, problem: str) -> Attempt:
+        return ExactMatchEvaluator.attempt(solver, *task.route(problem))
 
     def _score(self, model: Predictor, size: Size) -> LengthScores:
         by_part = {name: part._score(model, size) for name, part in self.parts.items()}
@@ -127,6 +137,31 @@ class PairsEvaluator(ExactMatchEvaluator):
         rows = rows[order[: self.examples_at(size)]]
         return (self.task.examples_of(rows[start : start + step]) for start in range(0, len(rows), step))
 
+    @staticmethod
+    def attempt(solver: Solver, task: Pairs, problem: str) -> Attempt:
+        """The right response is unknown, so a draft response supplies the IDs."""
+
+        def ids_of(response: list[int]) -> Tensor:
+            return solver.model.batch(task.frame(problem, response), np.random.default_rng(0)).ids
+
+        solver.require_room(task.pose(problem).tokens.shape[1])
+        draft = [1] * (task.answer_room(len(problem)) + 1)
+        while True:  # a scheme may have too few IDs for all that room
+            try:
+                ids = ids_of(draft)
+                break
+            except OutOfRangeError:
+                if not draft:
+                    raise
+                draft = draft[: len(draft) * 15 // 16]
+        while True:  # where IDs follow the tokens, as Abacus's do, each round settles at least one more
+            response = decode(solver.model, task.frame(problem, draft), solver.progress)
+            draft = [*response[:-1].tolist(), *draft[len(response) - 1 :]]
+            settled = ids_of(draft)
+            if settled.equal(ids):
+                return Attempt(read_answer(task, response))
+            ids = settled
+
 
 def _spread_lengths(task: Pairs) -> list[int]:
     """The training length, and some longer lengths up to the longest. Lengths with very few pairs are left out."""
@@ -171,3 +206,22 @@ class RuleEvaluator(ExactMatchEvaluator):
         known = self.task.tests_at(size.length)
         pairs = [known[at] for at in rng.permutation(len(known))[: self.examples_at(size)]]
         return (self.task.examples_of(pairs[start : start + step]) for start in range(0, len(pairs), step))
+
+    @staticmethod
+    def attempt(solver: Solver, task: RuleTask, problem: str) -> Attempt:
+        solver.require_room(2 * len(problem))
+        fields = task.rule.fields_of(problem)
+        answer = read_answer(task, solver.respond(task.frame(fields)))
+        wanted = task.rule.write(fields)
+        if not wanted.ended:
+            return Attempt(answer, "This is a guess: the prompt has a context that no pair showed or implied.", True)
+        ruled = task.answer(wanted.text)
+        if answer == ruled:
+            return Attempt(answer)
+        return Attempt(answer, f"The model departs from the found rule, which gives {shorten(ruled)}.")
+
+
+def evaluator_for(task: DataSource) -> type[Evaluator]:
+    """The evaluator class that scores this kind of task."""
+    special = {Mixture: MixtureEvaluator, Pairs: PairsEvaluator, RuleTask: RuleEvaluator, Text: PerplexityEvaluator}
+    return next((special[kind] for kind in special if isinstance(task, kind)), ExactMatchEvaluator)

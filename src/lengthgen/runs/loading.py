@@ -1,10 +1,11 @@
 """Loads a stored run as a model to use from Python."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,17 +13,15 @@ from torch import Tensor, nn
 
 from lengthgen.devices import find_devices, require_memory
 from lengthgen.diagnostics.diagnosis import Diagnosis, diagnose
-from lengthgen.errors import InputError, shorten
-from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator
-from lengthgen.evaluation.predictor import decode, decode_prompt, read_answer
+from lengthgen.errors import InputError
+from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator, evaluator_for
+from lengthgen.evaluation.predictor import Attempt, Progress, Solver
 from lengthgen.methods.limits import check_input
 from lengthgen.runs.measuring import certify_run
 from lengthgen.runs.stored import StoredRun
 from lengthgen.store.records import dump_briefly
 from lengthgen.store.run_folder import RunFolder
-from lengthgen.tasks import Mixture, Pairs, RuleTask, Size, Task
-from lengthgen.tasks.assembly import BuiltInTask
-from lengthgen.tasks.rule import Writing
+from lengthgen.tasks import Size, Task
 
 
 class TrainedModel(nn.Module):
@@ -51,7 +50,7 @@ class TrainedModel(nn.Module):
 
     def encode(self, text: str) -> tuple[Tensor, Tensor]:
         """The tokens (1, n) and IDs of some text, or of a problem followed by its right response."""
-        batch = self._predictor.batch(self._stored.task.encode_input(text), np.random.default_rng(0))
+        batch = self._predictor.batch(self._stored.task.pose(text), np.random.default_rng(0))
         return batch.tokens, batch.ids
 
     def solve(self, problem: str) -> str:
@@ -105,54 +104,12 @@ class TrainedModel(nn.Module):
         return self._stored.evaluator(device, lengths=asked.lengths, examples=asked.examples)
 
 
-def symbolic_task(stored: StoredRun) -> Task:
+def attempt(stored: StoredRun, predictor: DecoderPredictor, problem: str, progress: Progress | None = None) -> Attempt:
+    """Solve a problem, and compare the model's answer with the right one, if that is known."""
     if not isinstance(stored.task, Task):
         raise InputError(f"{stored.folder.path} is a language model, which has no problems to solve")
-    return stored.task
-
-
-class Attempt(NamedTuple):
-    """A model's answer to a problem."""
-
-    answer: str
-    remark: str = ""
-    """A sentence on why it is wrong or may be."""
-    is_guess: bool = False
-
-
-def attempt(
-    stored: StoredRun,
-    predictor: DecoderPredictor,
-    problem: str,
-    progress: Callable[[int, int], None] | None = None,
-) -> Attempt:
-    """Solve a problem, and compare the model's answer with the right one, if that is known."""
-    task = symbolic_task(stored)
-    device = str(predictor.decoder.head.weight.device)
-    if isinstance(task, Mixture):
-        task, problem = task.route(problem)
-    if isinstance(task, BuiltInTask):  # a response is at least half as long as its problem, whose arrays are large
-        check_input(stored.method, 3 * sum(map(problem.count, task.symbols)) // 2, device)
-    if isinstance(task, RuleTask):
-        check_input(stored.method, 2 * len(problem), device)
-        frame = task.frame(fields := task.rule.fields_of(problem))
-    else:
-        frame = task.pose(problem)
-    check_input(stored.method, frame.tokens.shape[1], device)
-    if isinstance(task, Pairs):
-        return Attempt(read_answer(task, decode_prompt(predictor, task, problem, progress)))
-    answer = read_answer(task, decode(predictor, frame, progress))
-    if isinstance(task, RuleTask):
-        return _beside_rule(answer, task, task.rule.write(fields))
-    right = read_answer(task, frame.response())
-    return Attempt(answer, f"The model is wrong here: the right answer is {shorten(right)}." * (answer != right))
-
-
-def _beside_rule(answer: str, task: RuleTask, wanted: Writing) -> Attempt:
-    if not wanted.ended:
-        return Attempt(answer, "This is a guess: the prompt has a context that no pair showed or implied.", True)
-    ruled = task.answer(wanted.text)
-    return Attempt(answer, f"The model departs from the found rule, which gives {shorten(ruled)}." * (answer != ruled))
+    require_room = partial(check_input, stored.method, device=str(predictor.decoder.head.weight.device))
+    return evaluator_for(stored.task).attempt(Solver(predictor, require_room, progress), stored.task, problem)
 
 
 def load(run: str | Path, *, method: str | None = None, device: str = "cpu", trust_code: bool = False) -> TrainedModel:

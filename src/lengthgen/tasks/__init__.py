@@ -41,19 +41,4 @@ TASKS: Registry[DataSource] = Registry(
     user_base=Task,
 )
 
-__all__ = [
-    "TASKS",
-    "Batch",
-    "Column",
-    "Columns",
-    "DataSource",
-    "Example",
-    "Mixture",
-    "Pairs",
-    "RuleTask",
-    "Sequences",
-    "Size",
-    "Task",
-    "Text",
-    "join_tokens",
-]
+__all__ = ["TASKS", "Batch", "Column", "Columns", "DataSource", "Example", "Sequences", "Size", "Task", "join_tokens"]

@@ -82,21 +82,23 @@ class Sequences:
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Sequences":
         width = self.real[rows].sum(1).max()
-        return Sequences(*(None if x is None else x[rows, :width] for x in self._arrays()))  # type: ignore[arg-type]
+        return replace(self, **{name: x[rows, :width] for name, x in vars(self).items() if x is not None})
 
     @classmethod
     def stack(cls, groups: list["Sequences"]) -> Self:
         """Join the rows of all groups, in order."""
         count = sum(map(len, groups))
         width = max(group.tokens.shape[1] for group in groups)
-        stacked = [x if x is None else np.zeros((count, width, *x.shape[2:]), x.dtype) for x in groups[0]._arrays()]
+        shared = {name: x for name, x in vars(groups[0]).items() if x is not None}
+        stacked = {name: np.zeros((count, width, *x.shape[2:]), x.dtype) for name, x in shared.items()}
         row = 0
         for group in groups:
-            for whole, part in zip(stacked, group._arrays(), strict=True):
-                if whole is not None and part is not None:
+            for name, whole in stacked.items():
+                part = getattr(group, name)
+                if part is not None:
                     whole[row : row + len(group), : part.shape[1]] = part
             row += len(group)
-        return cls(*stacked)  # type: ignore[arg-type]
+        return cls(**stacked)
 
     def response(self, row: int = 0) -> np.ndarray:
         """The tokens that a model must write for one example, and EOS whether that is scored or not."""
@@ -124,9 +126,6 @@ class Sequences:
             tokens[:, 1:],
             torch.from_numpy(self.target[:, 1:]),
         )
-
-    def _arrays(self) -> list[np.ndarray | None]:
-        return [self.tokens, self.real, self.target, self.places, self.digits]
 
 
 class Size(NamedTuple):
@@ -250,7 +249,7 @@ class DataSource:
         """Draw a training batch of which this share, on average, are hard examples of one training length."""
         raise InputError("this task has no hard examples", "train.hard_share")
 
-    def encode_input(self, text: str) -> Sequences:
+    def pose(self, text: str, /) -> Sequences:
         """Encode typed text as one example, whose inputs hold all of that text."""
         raise NotImplementedError
 

@@ -19,8 +19,9 @@ from numpy.random import Generator
 from lengthgen.attention.stencil import ANY, Offset
 from lengthgen.config.spec import Length
 from lengthgen.tasks import numbers
-from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, length_mask
+from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment
 from lengthgen.tasks.base import Sequences, Size
+from lengthgen.tasks.numbers import length_mask
 from lengthgen.tasks.structure import StencilContext
 from lengthgen.tasks.symbolic import BOUNDARY
 

@@ -13,8 +13,9 @@ from pydantic import Field
 
 from lengthgen.config.spec import Length
 from lengthgen.tasks import numbers
-from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, length_mask
+from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment
 from lengthgen.tasks.base import Sequences, Size
+from lengthgen.tasks.numbers import length_mask
 
 
 class ManyOperands(BuiltInTask):

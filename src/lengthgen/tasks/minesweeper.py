@@ -13,8 +13,9 @@ from numpy.random import Generator
 
 from lengthgen.errors import InputError, shorten
 from lengthgen.tasks import numbers
-from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment, length_mask
+from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, Segment
 from lengthgen.tasks.base import Sequences, Size
+from lengthgen.tasks.numbers import length_mask
 
 _MARK = "/"
 _DENSITY = (0.10, 0.25)

@@ -78,18 +78,19 @@ class Mixture(Task):
         return [warning for part in self.parts.values() for warning in part.task.data_warnings(longest, coupled)]
 
     def training_batch(self, rng: Generator, count: int) -> Sequences:
-        return self._draw(rng, count, lambda part, rows: part.training_batch(rng, rows))
+        return self._draw(rng, count, hard_share=0)
 
     def mixed_batch(self, rng: Generator, count: int, hard_share: float) -> Sequences:
         if not any(part.has_hard_examples for part in self.parts.values()):
             raise InputError("no part has hard examples", "train.hard_share")
-        return self._draw(rng, count, lambda part, rows: part.mixed_batch(rng, rows, hard_share))
+        return self._draw(rng, count, hard_share)
 
-    def _draw(self, rng: Generator, count: int, draw: Callable[["Part", int], Sequences]) -> Sequences:
+    def _draw(self, rng: Generator, count: int, hard_share: float) -> Sequences:
         # One offset for all, so that each part gets its share on average, and never a whole example more or less.
         ends = np.floor(count * self.shares.cumsum()[:-1] + rng.random()).astype(int).clip(max=count)
         counts = np.diff([0, *ends, count]).tolist()
-        return Sequences.stack([draw(part, n) for part, n in zip(self.parts.values(), counts, strict=True) if n])
+        shares = zip(self.parts.values(), counts, strict=True)
+        return Sequences.stack([part.draw(rng, rows, hard_share) for part, rows in shares if rows])
 
     def test_batch(self, rng: Generator, count: int, size: Size, hard: bool) -> Sequences | None:
         """Draw examples of the first judged part. Scores are measured part by part."""
@@ -161,13 +162,10 @@ class Part(Task):
     def has_hard_examples(self) -> bool:
         return self.test_batch(np.random.default_rng(0), 1, Size(self.config.train_length), True) is not None
 
-    def training_batch(self, rng: Generator, count: int) -> Sequences:
+    def draw(self, rng: Generator, count: int, hard_share: float) -> Sequences:
+        if hard_share and self.has_hard_examples:
+            return self._translate(self.task.mixed_batch(rng, count, hard_share))
         return self._translate(self.task.training_batch(rng, count))
-
-    def mixed_batch(self, rng: Generator, count: int, hard_share: float) -> Sequences:
-        if not self.has_hard_examples:
-            return self.training_batch(rng, count)
-        return self._translate(self.task.mixed_batch(rng, count, hard_share))
 
     def test_batch(self, rng: Generator, count: int, size: Size, hard: bool) -> Sequences | None:
         own = self.task.test_batch(rng, count, size, hard)

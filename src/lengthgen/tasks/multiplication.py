@@ -13,7 +13,7 @@ from pydantic import Field
 
 from lengthgen.errors import InputError
 from lengthgen.tasks import numbers
-from lengthgen.tasks.arithmetic import Arithmetic
+from lengthgen.tasks.assembly import Arithmetic
 from lengthgen.tasks.base import Sequences, Size
 from lengthgen.tasks.structure import Column, Columns
 

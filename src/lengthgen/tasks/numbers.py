@@ -10,10 +10,14 @@ from numpy.random import Generator
 
 from lengthgen.config.spec import MAX_LENGTH
 from lengthgen.errors import InputError, shorten
-from lengthgen.tasks.assembly import length_mask
 
 _SEPARATORS = ",_'’ \u00a0\u2009\u202f"
 _PLAIN = re.compile(r"[0-9]+")
+
+
+def length_mask(counts: np.ndarray, width: int) -> np.ndarray:
+    """Mark each row's first `counts` columns, as (batch, width)."""
+    return np.arange(width) < counts[:, None]
 
 
 def draw(rng: Generator, counts: np.ndarray, width: int, leading_zeros: bool = False) -> np.ndarray:

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.random import Generator
 
 from lengthgen.tasks import numbers
-from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, digit_segment, length_mask
+from lengthgen.tasks.assembly import FIRST_DIGIT, BuiltInTask, digit_segment
 from lengthgen.tasks.base import Sequences, Size
+from lengthgen.tasks.numbers import length_mask
 from lengthgen.tasks.structure import Column, Columns
 
 

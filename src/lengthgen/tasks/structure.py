@@ -57,13 +57,10 @@ class StencilContext(NamedTuple):
 class StencilRule(Protocol):
     """A task's stencil, with all that can be seen through it. Test examples of one size must share their IDs."""
 
-    @property
-    def offsets(self) -> Sequence[Offset]:
-        """Where the keys lie that a query reads."""
-
-    @property
-    def inputs(self) -> str:
-        """The inputs that the contexts cover, in words, for the certificate."""
+    offsets: list[Offset]
+    """Where the keys lie that a query reads."""
+    inputs: str
+    """The inputs that the contexts cover, in words, for the certificate."""
 
     def contexts(self) -> Iterable[StencilContext]:
         """Every context of every right response, and no other."""

@@ -113,8 +113,9 @@ class Task(DataSource):
         """Encode a typed problem with its right response."""
         return self._encode([self.parse(problem)])
 
-    def encode_input(self, text: str) -> Sequences:
-        return self.pose(text)
+    def least_posed_tokens(self, problem: str) -> int:
+        """A lower bound on the tokens that `pose` writes."""
+        return 0
 
     def data_warnings(self, longest: int, coupled: bool) -> list[str]:
         name = type(self).__name__

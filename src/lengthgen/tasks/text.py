@@ -166,7 +166,7 @@ class Text(FileSource):
             real = np.pad(real, ((0, 0), (1, 0)), constant_values=True)
         return Sequences(np.asarray(tokens), real, real & (np.arange(real.shape[1]) > 0))
 
-    def encode_input(self, text: str) -> Sequences:
+    def pose(self, text: str) -> Sequences:
         row = self.tokenizer.encode(text)[0].tolist()
         if self.config.bos:
             row.insert(0, self.vocabulary - 1)

@@ -66,7 +66,7 @@ class TrainingScorer:
         if self.tracking is not None and self._tracks_at(entry.step):
             for length in self.tracking.lengths:
                 with suppress(OutOfRangeError):  # a length that the model cannot read gets no score
-                    entry.scores[str(length)] = self.tracking.quick_score(model, length)
+                    entry.scores[str(length)], _ = self.tracking.score_and_loss(model, length)
 
     def _rank(self, entry: LogEntry) -> tuple[float, float]:
         """The key by which entries are compared. Lower is better."""

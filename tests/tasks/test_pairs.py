@@ -145,7 +145,9 @@ def test_a_file_of_longer_tests_and_one_method_that_chooses(tmp_path):
     assert [record.spec.eval["lengths"] for record in plan.records().values()] == [[5, 8, 9]] * 2
     train, validation, test = (set(rows["prompt"]) for rows in plan.methods["a"].task.split)
     assert plan.methods["a"].task is plan.methods["b"].task and validation and not (train | validation) & test
-    assert len(evaluator_for(plan.methods["a"].task)(plan.tasks["a"], EvalConfig()).diagnosis_inputs(9, 64)) == 12
+    assert (
+        len(evaluator_for(plan.methods["a"].task)(plan.methods["a"].task, EvalConfig()).diagnosis_inputs(9, 64)) == 12
+    )
 
 
 def test_what_an_earlier_run_has_seen_or_was_chosen_on_is_carried_on(tmp_path, blank_figures):

@@ -52,9 +52,8 @@ def attend_in_graph(q: Tensor, k: Tensor, v: Tensor, call: Call, positions: Plan
     padding = check_per_token("padding", positions.padding, size)
     documents = check_per_token("documents", positions.documents, size)
     if not (positions.pattern.full and padding is None and documents is None and _is_traced(q, k, v, call)):
-        return attend_opaquely(
-            q, k, v, call, PlanArguments(positions.pattern, positions.causal, ids, padding, documents)
-        )
+        named = {"pattern": positions.pattern._handle, "ids": ids, "padding": padding, "documents": documents}
+        return _attend_opaquely(q, k, v, call, named, positions.causal)
     index = torch.arange(k.shape[2], device=k.device)[None]
     tokens = Tokens(index, with_levels(index if ids is None else ids.to(index)))
     return _attend_traced(q, k, v, call, Tile(tokens, tokens, length=index[:, -1] + 1), positions.causal)
@@ -64,7 +63,7 @@ def attend_layer_in_graph(q: Tensor, k: Tensor, v: Tensor, call: Call, plan: Att
     """Compute one layer under a static plan, made outside the graph. The output at padding is not to be read."""
     if plan.needs_no_mask and _is_traced(q, k, v, call):
         return _attend_traced(q, k, v, call, plan.whole, plan.pattern.causal)
-    return attend_opaquely(q, k, v, call, plan)
+    return _attend_opaquely(q, k, v, call, {"plan": plan.handle}, plan.pattern.causal)
 
 
 def _is_traced(q: Tensor, k: Tensor, v: Tensor, call: Call) -> bool:
@@ -88,15 +87,9 @@ def _attend_traced(q: Tensor, k: Tensor, v: Tensor, call: Call, tile: Tile, caus
     return fused(q, k, v, None, scale, causal)
 
 
-def attend_opaquely(q: Tensor, k: Tensor, v: Tensor, call: Call, where: AttentionPlan | PlanArguments) -> Tensor:
+def _attend_opaquely(q: Tensor, k: Tensor, v: Tensor, call: Call, positions: dict[str, Any], causal: bool) -> Tensor:
     """Put the operator into the graph. `call.layer` is left behind, since no built-in hook reads it."""
-    named: dict[str, Tensor | None] = {"q": q, "k": k, "v": v, "hidden": call.hidden}
-    if isinstance(where, AttentionPlan):
-        named["plan"] = where.handle
-        causal = where.pattern.causal
-    else:
-        named.update(pattern=where.pattern._handle, ids=where.ids, padding=where.padding, documents=where.documents)
-        causal = where.causal
+    named = {"q": q, "k": k, "v": v, "hidden": call.hidden, **positions}
     if call.weighting is not None and call.weighting.acts_in_attention():
         named["weighting"] = call.weighting._handle
     scale = call.scale

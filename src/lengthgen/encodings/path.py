@@ -3,7 +3,7 @@
 The product of a chunk's reflections is I − WᵀTW, where T is one triangular solve. So a tile needs only matrix products.
 """
 
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -67,7 +67,7 @@ class PaTH(Encoding):
         right = -queries % size
         k, w, b = (pad(x, (0, 0, left, right)).unflatten(2, (-1, size)) for x in (k, w, b))
         q = pad(q, (0, 0, 0, right)).unflatten(2, (-1, size))
-        within, chunk_queries, chunk_keys, passing = (field.unbind(2) for field in _reflect(q, k, w, b))
+        within, chunk_queries, chunk_keys, passing = (x.unbind(2) for x in _reflect(q, k, w, b))
         earlier = len(chunk_keys) - len(chunk_queries)  # the chunks before the first query
 
         # From the last chunk back, the queries pass through each chunk that holds queries.
@@ -93,21 +93,8 @@ def _last_real(values: Tensor, before: Tensor, real: Tensor | None) -> Tensor:
     return torch.cat([listed.take_along_dim(real.cumsum(1)[..., None] + tap, 1) for tap in range(_TAPS)], -1)
 
 
-class _Chunks(NamedTuple):
-    """Each field is (batch, heads, chunks, ...)."""
-
-    within: Tensor
-    """The scores of each chunk of queries on its own keys."""
-    queries: Tensor
-    """The queries, carried back to their chunk's start."""
-    keys: Tensor
-    """The keys, carried on to their chunk's end."""
-    passing: Tensor
-    """(dim, dim): what carries a query back through the whole chunk."""
-
-
-def _reflect(q: Tensor, k: Tensor, w: Tensor, b: Tensor) -> _Chunks:
-    """Apply each chunk's own reflections. The queries belong to the last chunks."""
+def _reflect(q: Tensor, k: Tensor, w: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Apply each chunk's own reflections. Tensors are (batch, heads, chunks, ...), and the last chunks have queries."""
     own = slice(-q.shape[2], None)
     scaled = b * w
     eye = torch.eye(k.shape[-2], dtype=k.dtype, device=k.device)
@@ -116,12 +103,12 @@ def _reflect(q: Tensor, k: Tensor, w: Tensor, b: Tensor) -> _Chunks:
     undone = inverse @ w
     solved = inverse @ (w @ k.mT).tril(-1)
     on_queries = (q @ scaled[:, :, own].mT).tril()
-    return _Chunks(
-        within=q @ k[:, :, own].mT - on_queries @ solved[:, :, own],
-        queries=q - on_queries @ undone[:, :, own],
-        keys=k - solved.mT @ scaled,
-        passing=torch.eye(k.shape[-1], dtype=k.dtype, device=k.device) - scaled.mT @ undone,
-    )
+    own_scores = q @ k[:, :, own].mT - on_queries @ solved[:, :, own]
+    queries_at_start = q - on_queries @ undone[:, :, own]
+    keys_at_end = k - solved.mT @ scaled
+    # This (dim, dim) matrix carries a query back through the whole chunk.
+    passing = torch.eye(k.shape[-1], dtype=k.dtype, device=k.device) - scaled.mT @ undone
+    return own_scores, queries_at_start, keys_at_end, passing
 
 
 def _carry(keys: tuple[Tensor, ...], passing: tuple[Tensor, ...]) -> Tensor:

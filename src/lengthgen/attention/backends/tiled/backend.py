@@ -92,14 +92,14 @@ class _TiledCall:
     def _ranged(self) -> Iterator[Tensor]:
         """Yield the output of each tile whose queries share one range of keys."""
         unmasked = self.scorer.prepare_ranges(self.q, self.k, self.plan, self.tiling.rows)
-        cut = tiles.ranged_tiles(self.plan, self._row_limits(unmasked), self.tiling)
+        cut, pairs = tiles.ranged_tiles(self.plan, self._row_limits(unmasked), self.tiling)
         # A fused tile that takes only views of q, k and v keeps nothing of its own for the backward pass.
         copies = self.hooks.transforms or self.k.shape[1] != self.heads or self.v.shape[3] != self.q.shape[3]
         only_views = unmasked and self.on_cpu and not copies
-        recompute = cut.number > 1 and cut.pairs * self.values_per_pair > self.tiling.kept and not only_views
+        recompute = pairs * self.values_per_pair > self.tiling.kept and not only_views
         kernel = self.scorer.attend_unmasked if unmasked else self.scorer.attend_masked
-        for planned in cut.each:
-            yield self._compute(kernel, planned, recompute)
+        for planned in cut:  # computing a call's only tile again would save no memory
+            yield self._compute(kernel, planned, recompute and planned.rows != slice(0, self.queries))
 
     def _row_limits(self, unmasked: bool) -> RowLimits:
         """Size the tiles for this layer's kernel."""
@@ -123,9 +123,8 @@ class _TiledCall:
         channels = max(self.q.shape[3], self.v.shape[3])
         per_query = candidates.width * (self.values_per_pair + self.batch * self.heads * channels)
         step = max(min(self.tiling.values // per_query, _MOST_ROWS // self.batch), 1)
-        cut = tiles.gathered_tiles(self.plan, candidates, self.batch, step, self.tiling)
-        recompute = cut.number > 1 and self.queries * per_query > self.tiling.kept
-        for planned in cut.each:
+        recompute = step < self.queries and self.queries * per_query > self.tiling.kept
+        for planned in tiles.gathered_tiles(self.plan, candidates, self.batch, step, self.tiling):
             out = self._compute(self.scorer.attend_masked, planned, recompute)
             yield out.reshape(self.batch, -1, self.heads, self.v.shape[3]).transpose(1, 2)
 
@@ -142,12 +141,10 @@ class _TiledCall:
             return kernel(q, k, v, planned, with_notes)
         self._checkpoints += 1
         release = self.on_cpu and self._checkpoints % _TILES_PER_RELEASE == 0
-        bound = partial(kernel, planned=planned, annotate=with_notes)
-        return checkpoint(_call_after_release, release, bound, q, k, v, use_reentrant=False)
 
+        def run(*inputs: Tensor) -> Tensor:  # the checkpoint calls this in both passes
+            if release:
+                release_holes()
+            return kernel(*inputs, planned, with_notes)
 
-def _call_after_release(release: bool, kernel: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Call the kernel, after handing freed memory back if `release` is set. A checkpoint calls this in both passes."""
-    if release:
-        release_holes()
-    return kernel(*inputs)
+        return checkpoint(run, q, k, v, use_reentrant=False)

@@ -134,7 +134,11 @@ class _LearnedBias(torch.autograd.Function):
             if _needs_autograd(gradient):
                 return *_autograd_gradients(partial(_biased_by_scores, ctx.scale), [q, k, v, line], gradient), None
             blocks = _Blocks(widen(q), widen(k), widen(v), line, ctx.scale)
-            blocks.add_all(widen(gradient), widen(out), log_sum)
+            grad_out, out = widen(gradient), widen(out)
+            together = torch.get_num_threads()  # one head per thread
+            for row, head in product(range(len(out)), range(0, out.shape[1], together)):
+                heads = slice(head, head + together)
+                blocks.add_heads(row, heads, grad_out[row, heads].contiguous(), out[row, heads], log_sum[row, heads])
         return blocks.grad_q.to(q.dtype), blocks.grad_k.to(k.dtype), blocks.grad_v.to(v.dtype), blocks.grad_line, None
 
 
@@ -150,13 +154,7 @@ class _Blocks:
         self.visible_until = int((line != -math.inf).any(0).nonzero().max()) + 1
         self.buffers = cache(partial(_Buffers, q))
 
-    def add_all(self, grad_out: Tensor, out: Tensor, log_sum: Tensor) -> None:
-        together = torch.get_num_threads()  # one head per thread
-        for row, head in product(range(len(out)), range(0, out.shape[1], together)):
-            heads = slice(head, head + together)
-            self._add_heads(row, heads, grad_out[row, heads].contiguous(), out[row, heads], log_sum[row, heads])
-
-    def _add_heads(self, row: int, heads: slice, grad_out: Tensor, out: Tensor, log_sum: Tensor) -> None:
+    def add_heads(self, row: int, heads: slice, grad_out: Tensor, out: Tensor, log_sum: Tensor) -> None:
         """Add the gradients of a few heads of one row."""
         mean = vecdot(grad_out, out)[..., None]  # of the weights' gradients, which a softmax's backward pass subtracts
         by_query = self.q[row, heads] * self.scale, grad_out, log_sum[..., None] * _LOG2_E, mean

@@ -82,35 +82,27 @@ class PlannedTile:
         return regions
 
 
-class Tiles(NamedTuple):
-    """The tiles of one call, in the order of their queries."""
-
-    each: Iterable[PlannedTile]
-    number: int
-    pairs: int
-    """The pairs of a query and a key in all tiles, for one row of the batch."""
-
-
-def ranged_tiles(plan: AttentionPlan, limits: RowLimits, tiling: Tiling) -> Tiles:
-    """Cut tiles whose queries share one range of keys, plus the sinks."""
+def ranged_tiles(plan: AttentionPlan, limits: RowLimits, tiling: Tiling) -> tuple[Iterable[PlannedTile], int]:
+    """Cut tiles whose queries share one range of keys, plus the sinks. Also count the pairs in all their ranges."""
     ranges = plan.shared(limits, lambda: list(_cut_ranges(plan, limits)))
     pairs = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in ranges)
-    each: Iterable[PlannedTile] = (_ranged_tile(plan, rows, keys) for rows, keys in ranges)
+    each = (_ranged_tile(plan, rows, keys) for rows, keys in ranges)
     mask_rows = max(plan.keys.index.shape[0], plan.keys.ids.shape[0])
     if mask_rows * (pairs + len(plan.queries) * plan.pattern.sinks) <= tiling.values:
-        each = _share(plan, ("ranged", limits), each)
-    return Tiles(each, len(ranges), pairs)
+        return _share(plan, ("ranged", limits), each), pairs
+    return each, pairs
 
 
-def gathered_tiles(plan: AttentionPlan, candidates: Candidates, batch: int, step: int, tiling: Tiling) -> Tiles:
+def gathered_tiles(
+    plan: AttentionPlan, candidates: Candidates, batch: int, step: int, tiling: Tiling
+) -> Iterable[PlannedTile]:
     """Cut tiles of `step` queries, in which each query is a row of its own, with its own few keys."""
     count = len(plan.queries)
     ranges = [slice(start, min(start + step, count)) for start in range(0, count, step)]
-    pairs = count * candidates.width
-    each: Iterable[PlannedTile] = (_gathered_tile(plan, candidates, batch, rows) for rows in ranges)
-    if batch * pairs * _BYTES_PER_LISTED_KEY <= tiling.values:
-        each = _share(plan, ("gathered", batch, step), each)
-    return Tiles(each, len(ranges), pairs)
+    each = (_gathered_tile(plan, candidates, batch, rows) for rows in ranges)
+    if batch * count * candidates.width * _BYTES_PER_LISTED_KEY <= tiling.values:
+        return _share(plan, ("gathered", batch, step), each)
+    return each
 
 
 def widest_range(plan: AttentionPlan, rows: int) -> int:

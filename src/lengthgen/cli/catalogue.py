@@ -7,22 +7,22 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from lengthgen import recipes
 from lengthgen.cli.flags import read_eval, with_options
-from lengthgen.cli.terminal import say, show_table
 from lengthgen.config.options import read_override
-from lengthgen.config.spec import Spec
 from lengthgen.errors import InputError, shorten, suggest, under
-from lengthgen.report.kit.tables import Table
+
+if TYPE_CHECKING:
+    from lengthgen.config.spec import Spec
 
 _CURVES = ("rope", "xpos", "alibi", "sandwich", "smoothed-sandwich")
 _MAX_SHOWN_LENGTH = 2000
 _MAX_SHOWN_TOKENS = 1_000_000
 
 
-def families() -> dict[str, dict[str, tuple[str, type[Spec]]]]:
+def families() -> dict[str, dict[str, tuple[str, type["Spec"]]]]:
     """Each family's kinds, with a summary and their options."""
     from lengthgen.config.tune import TuneConfig
     from lengthgen.encodings import ENCODINGS
@@ -62,7 +62,7 @@ def families() -> dict[str, dict[str, tuple[str, type[Spec]]]]:
     return found | {"sections": sections}
 
 
-def options_of(config: type[Spec]) -> Iterator[list[str]]:
+def options_of(config: type["Spec"]) -> Iterator[list[str]]:
     """Each option's name, default and meaning."""
     for name, field in config.model_fields.items():
         if field.is_required():
@@ -204,6 +204,7 @@ def check(kind: str, /, *options: str, pattern: str | None = None, device: str =
         device: auto, cpu, cuda or cuda:N.
     """
     from lengthgen.checks.kinds import check_kind
+    from lengthgen.cli.terminal import say
     from lengthgen.devices import find_devices
 
     chosen = None if pattern is None else read_override(f"--pattern={pattern}")["--pattern"]
@@ -228,8 +229,10 @@ def curves(*encodings: str, length: str = "1024", heads: int = 8, head_dim: int 
         head_dim: Channels per head.
         out: A folder for the figure, as SVG and PDF.
     """
+    from lengthgen.cli.terminal import show_table
     from lengthgen.devices import seeded
     from lengthgen.encodings import encoding
+    from lengthgen.report.kit.tables import Table
     from lengthgen.theory.curves import score_curve
 
     if "," in length:
@@ -265,6 +268,8 @@ def nope_bound(*digits: int) -> None:
     Args:
         digits: From 2 to 5. By default all.
     """
+    from lengthgen.cli.terminal import show_table
+    from lengthgen.report.kit.tables import Table
     from lengthgen.theory import nope_bound as theory
 
     rows = []
@@ -276,4 +281,7 @@ def nope_bound(*digits: int) -> None:
 
 def _show_words(title: str, header: list[str], rows: list[list[str]], note: str = "") -> None:
     """Print a table whose columns all hold words."""
+    from lengthgen.cli.terminal import show_table
+    from lengthgen.report.kit.tables import Table
+
     show_table(Table(title, note, header, rows, words=tuple(range(len(header)))))

@@ -13,16 +13,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from lengthgen.cli.flags import Device, OneMethod, OnlyMethod, Run, Trust, read_eval, with_options
-from lengthgen.cli.terminal import say, show_table
-from lengthgen.data.textfiles import decode
 from lengthgen.errors import InputError
 from lengthgen.metrics import describe_metric, in_report_order
-from lengthgen.report.kit.tables import Table, number
-from lengthgen.store.folders import StudyFolder
-from lengthgen.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from lengthgen.runs.measuring import RunMeasurer
+    from lengthgen.store.run_folder import RunFolder
 
 _MOST_INPUT = 1 << 27
 _MOST_DIAGNOSED = 1 << 14
@@ -45,7 +41,9 @@ def evaluate(
         lengths: Separated by commas: 100,200 or 4k,1e6.
         examples: For each length. By default as in the study; any other number stays out of its report.
     """
+    from lengthgen.cli.terminal import show_table
     from lengthgen.report.choices import how_chosen
+    from lengthgen.report.kit.tables import Table, number
     from lengthgen.tasks import Size
 
     changes = read_eval(lengths=lengths, examples=examples)
@@ -79,6 +77,10 @@ def solve(
         problem: Such as 653+49; - reads standard input.
         more: The rest of a problem typed with spaces.
     """
+    from lengthgen.cli.terminal import say
+    from lengthgen.data.textfiles import decode
+    from lengthgen.store.run_folder import RunFolder
+
     folder = RunFolder.open(run)
     text = " ".join([problem, *more])
     if text == "-":
@@ -147,6 +149,7 @@ def diagnose(
         examples: For the receptive field. By default 64, and fewer on long inputs.
         skip_first: Leave key 0, often a sink, out of the mean scores and the resolution.
     """
+    from lengthgen.cli.terminal import say, show_table
     from lengthgen.report import diagnoses
     from lengthgen.report.page import write_page
     from lengthgen.report.results import run_result
@@ -216,6 +219,7 @@ def export(
         device: For the check: auto, cpu, cuda, cuda:N or mps.
         trust_code: Run code that comes with the model.
     """
+    from lengthgen.cli.terminal import say
     from lengthgen.devices import find_devices
     from lengthgen.pretrained import snippets
     from lengthgen.pretrained.export import MismatchError, export
@@ -256,9 +260,11 @@ def _measuring(
 
     A run that is read-only, or whose weights are not those that it trained, is measured and left as it is.
     """
+    from lengthgen.cli.terminal import say
     from lengthgen.devices import find_devices
     from lengthgen.runs.measuring import RunMeasurer
     from lengthgen.runs.stored import StoredRun
+    from lengthgen.store.run_folder import RunFolder
 
     folder = RunFolder.open(run)
     names = list(folder.config().methods) if method is None and every_method else [method]
@@ -280,7 +286,7 @@ def _measuring(
         _refresh(folder, [measurer.spec == measurer.stored.record.spec for measurer in measurers])
 
 
-def _hold(run: RunFolder, held: ExitStack) -> str | None:
+def _hold(run: "RunFolder", held: ExitStack) -> str | None:
     """Take the run's lock, or say why no result can be stored in it."""
     if run.has_other_weights():
         return f"{run.weights} is not the file that this run's training made"
@@ -294,9 +300,11 @@ def _hold(run: RunFolder, held: ExitStack) -> str | None:
     return f"{run.path} is read-only"
 
 
-def _refresh(run: RunFolder, comparable: list[bool]) -> None:
+def _refresh(run: "RunFolder", comparable: list[bool]) -> None:
     """Write the report of the run's study again, if any of the new scores are `comparable` with its others."""
+    from lengthgen.cli.terminal import say
     from lengthgen.report.publish import publish_study
+    from lengthgen.store.folders import StudyFolder
 
     study = StudyFolder.around(run)
     if study is None:

@@ -7,18 +7,12 @@ from typing import TYPE_CHECKING
 
 from lengthgen.cli.flags import Device, Jobs
 from lengthgen.cli.probes import show_probe
-from lengthgen.cli.terminal import StudyProgress, duration, say, show_table
 from lengthgen.errors import InputError, NoRuleError
-from lengthgen.launch import choose_launcher, status_of
 from lengthgen.metrics import in_report_order
-from lengthgen.report.kit.tables import NOTHING, Table
-from lengthgen.store.files import slug
-from lengthgen.store.folders import StudyFolder
-from lengthgen.store.probe_folder import ProbeFolder
-from lengthgen.study.file import read_study
 
 if TYPE_CHECKING:
     from lengthgen.report.results import StudyResult
+    from lengthgen.store.folders import StudyFolder
     from lengthgen.study.estimate import DryRun
 
 DEMOS = {"text": "demo-text", "addition": "demo-addition"}
@@ -58,6 +52,12 @@ def run(
         slurm: Send the runs to Slurm, as the study's [slurm] section says. The last job writes the report.
         wait: With --slurm, follow the jobs until they end. Ctrl-C leaves them running.
     """
+    from lengthgen.cli.terminal import StudyProgress, say
+    from lengthgen.launch import choose_launcher
+    from lengthgen.store.files import slug
+    from lengthgen.store.folders import StudyFolder
+    from lengthgen.study.file import read_study
+
     file = read_study(study, overrides)  # a mistake in it is told before torch is imported
     folder = StudyFolder((out or Path("out") / slug(file.name)).expanduser())
     chosen = file.select(_split_names(methods, file.methods))
@@ -116,8 +116,10 @@ def discover(
         prompt_field: The column or key of the prompt.
         answer_field: The column or key of the answer.
     """
+    from lengthgen.cli.terminal import say
     from lengthgen.data.pair_files import Fields
     from lengthgen.discovery.study import STUDY, prepare
+    from lengthgen.store.files import slug
 
     out = (out or Path("out") / slug(pairs.stem)).expanduser()
     try:
@@ -137,6 +139,9 @@ def status(folder: Path, /) -> None:
     Args:
         folder: The study's folder.
     """
+    from lengthgen.store.folders import StudyFolder
+    from lengthgen.store.probe_folder import ProbeFolder
+
     probe = ProbeFolder(folder.expanduser())
     if probe.manifest_file.is_file():
         stored = len(list(probe.path.glob("measurements/*.json")))
@@ -147,7 +152,11 @@ def status(folder: Path, /) -> None:
     _show_status(study)
 
 
-def _show_status(study: StudyFolder) -> None:
+def _show_status(study: "StudyFolder") -> None:
+    from lengthgen.cli.terminal import duration, show_table
+    from lengthgen.launch import status_of
+    from lengthgen.report.kit.tables import NOTHING, Table
+
     manifest = study.manifest()
     steps = {entry.run: record.steps for record in manifest.methods.values() for entry in record.runs}
     statuses = {name: status_of(study.run(name)) for name in steps}
@@ -172,6 +181,8 @@ def report(folder: Path, /, *, methods: str | None = None, baseline: str | None 
         baseline: Compare the others with this method alone.
     """
     from lengthgen.report.publish import publish_study
+    from lengthgen.store.folders import StudyFolder
+    from lengthgen.store.probe_folder import ProbeFolder
 
     probe = ProbeFolder(folder.expanduser())
     if probe.manifest_file.is_file():
@@ -184,6 +195,7 @@ def report(folder: Path, /, *, methods: str | None = None, baseline: str | None 
 
 
 def show_result(result: "StudyResult") -> None:
+    from lengthgen.cli.terminal import say, show_table
     from lengthgen.report import choices, comparisons, diagnoses, score_tables
     from lengthgen.report.page import font_notes
 
@@ -202,6 +214,9 @@ def show_result(result: "StudyResult") -> None:
 
 
 def _show_estimate(estimate: "DryRun") -> None:
+    from lengthgen.cli.terminal import duration, say, show_table
+    from lengthgen.report.kit.tables import Table
+
     for notice in estimate.notices:
         say(notice)
     rows = []

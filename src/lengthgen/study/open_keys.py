@@ -3,7 +3,6 @@
 So a stored study resumes with the same command after a default has changed, and what is added to it stays comparable.
 """
 
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -106,12 +105,14 @@ def _inherit(written: Table, spec: RunSpec, origin: Path) -> tuple[Table, Change
         fresh = replace(fresh, attention=filled(fresh.attention, StudySizes(**spec.sizes)))
     except InputError:  # the file alone is incomplete, so a new folder would get nothing
         return _read_completed(written, stored, origin)[0], {}
-    if min(fresh.eval.lengths or [math.inf]) < (spec.eval.get("targets") or 0):  # a shorter test has been added
+    if fresh.eval.lengths and min(fresh.eval.lengths) < (
+        spec.eval.get("targets") or 0
+    ):  # a shorter test has been added
         stored["eval"] = without(spec.eval, {"targets"})
     table, inherited = _read_completed(written, stored, origin)
     changes = {key: (kept, default) for key, kept, default in differing_values(inherited, fresh.spec.study_keys())}
     # A default that follows from other values has not changed just because it has been filled in.
-    derived = {("eval", "lengths"), ("eval", "targets"), ("task", "validation")}
+    derived: set[Key] = {("eval", "lengths"), ("eval", "targets"), ("task", "validation")}
     derived |= {key for key, (_, default) in changes.items() if key[0] == "ids" and default is None}
     if ("model", "width") in changes or ("model", "heads") in changes:
         derived |= {("model", "head_dim"), ("model", "feed_forward")}

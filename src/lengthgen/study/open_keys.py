@@ -105,9 +105,8 @@ def _inherit(written: Table, spec: RunSpec, origin: Path) -> tuple[Table, Change
         fresh = replace(fresh, attention=filled(fresh.attention, StudySizes(**spec.sizes)))
     except InputError:  # the file alone is incomplete, so a new folder would get nothing
         return _read_completed(written, stored, origin)[0], {}
-    if fresh.eval.lengths and min(fresh.eval.lengths) < (
-        spec.eval.get("targets") or 0
-    ):  # a shorter test has been added
+    targets = spec.eval.get("targets")
+    if targets and fresh.eval.lengths and min(fresh.eval.lengths) < targets:  # a shorter test has been added
         stored["eval"] = without(spec.eval, {"targets"})
     table, inherited = _read_completed(written, stored, origin)
     changes = {key: (kept, default) for key, kept, default in differing_values(inherited, fresh.spec.study_keys())}
@@ -153,28 +152,27 @@ def _follow_others(
     draft: MethodDraft, study: StudyFile, drafts: Mapping[str, MethodDraft], changes: Mapping[str, Changes]
 ) -> MethodDraft:
     """Complete a method that is new to the folder from the stored methods on its entry of the suite."""
-    others = [name for name in changes if study.methods[name].entry == draft.entry and changes[name]]
-    if not others:
-        return draft
     written = {name: study.methods[name].table for name in changes if study.methods[name].entry == draft.entry}
-    for name in others:
-        if _training(written[name]) == _training(draft.table) and not draft.awaits_trials:  # so they share their runs
-            draft = replace(draft, table=draft.table | _training(drafts[name].table))
-            break
-    for key in dict.fromkeys(key for name in others for key in changes[name]):
+    twins = [name for name in written if changes[name] and _training(written[name]) == _training(draft.table)]
+    if twins and not draft.awaits_trials:  # it is written as they are, so it must go on sharing their runs
+        draft = replace(draft, table=draft.table | _training(drafts[twins[0]].table))
+    for key in dict.fromkeys(key for name in written for key in changes[name]):
         if has(draft.table, key) or key[0] not in (*_SECTIONS, "seeds"):
             continue
         # A value that one method set for itself is not the folder's, so all that leave the key open must agree.
-        alike = [name for name, table in written.items() if not has(table, key) and _is_alike(table, draft.table, key)]
-        values = [changes[name].get(key) for name in alike]
-        if not values or values[0] is None or values.count(values[0]) < len(values):
-            continue
-        if key == ("seeds",):
-            draft = replace(draft, seeds=values[0][0])
-        else:
-            value = {".".join(key): values[0][0]}
-            draft = replace(draft, table=with_values(draft.table, value), inherited=draft.inherited | value)
+        voters = [name for name, table in written.items() if not has(table, key) and _is_alike(table, draft.table, key)]
+        votes = [changes[name].get(key) for name in voters]
+        if votes and votes[0] is not None and all(vote == votes[0] for vote in votes):
+            kept, _ = votes[0]
+            draft = _with_value(draft, key, kept)
     return draft
+
+
+def _with_value(draft: MethodDraft, key: Key, value: Any) -> MethodDraft:
+    if key == ("seeds",):
+        return replace(draft, seeds=value)
+    point = {".".join(key): value}
+    return replace(draft, table=with_values(draft.table, point), inherited=draft.inherited | point)
 
 
 def _is_alike(table: Table, other: Table, key: Key) -> bool:

@@ -20,7 +20,9 @@ def resume(file: Path) -> None:
     folder = StudyFolder(command.out)
     if command.first_stage < len(stages_of(study, command.methods)):
         launcher = SlurmLauncher(study.slurm, wait=False)
-        run_study(study, folder, command.methods, launcher, PrintingListener(), command.first_stage)
+        outcome = run_study(study, folder, command.methods, launcher, PrintingListener(), command.first_stage)
+        for run, cause in outcome.failures.items():
+            print(f"{run}: {cause}")
     else:  # only the report is left, which a node without sbatch can write too
         with folder.claimed(SlurmLauncher.lock_seconds):
             publish_study(folder)

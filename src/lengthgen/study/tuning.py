@@ -141,12 +141,13 @@ class Tuner:
             ranks.append(_rank(record, list(runs.values())))
         # A trial that diverged only loses, unless all have.
         blocking = {run: status for run, status in unfinished.items() if status.state != "diverged"}
-        if all(run.run in unfinished for trial in trials for run in trial.runs):
-            blocking = blocking or unfinished
+        if not blocking and all(run.run in unfinished for trial in trials for run in trial.runs):
+            blocking = unfinished
         if blocking:
             self.failures |= {trial_path(run): status.detail or status.state for run, status in blocking.items()}
             return None
-        return TuningRecord(dump_record(draft.tune), record.spec.eval["lengths"], trials, ranks.index(min(ranks)))
+        lengths = next(iter(records.values())).spec.eval["lengths"]  # all trials have the same
+        return TuningRecord(dump_record(draft.tune), lengths, trials, ranks.index(min(ranks)))
 
     def _cells(self, entry: RunEntry, record: MethodRecord) -> Cells:
         run = self.folder.trials().run(entry.run)

@@ -7,6 +7,7 @@ from lengthgen.attention.api import plan_and_attend
 from lengthgen.attention.backends import BackendName
 from lengthgen.attention.layer import PlanArguments
 from lengthgen.attention.pattern import CAUSAL
+from lengthgen.config.registry import built_in_kind
 from lengthgen.errors import InputError, suggest
 from lengthgen.weightings import WEIGHTINGS
 from lengthgen.weightings import weighting as build_weighting
@@ -54,6 +55,12 @@ def attend(
     """
     if isinstance(weighting, str) and weighting not in _BY_NAME:
         raise InputError(f'unknown weighting "{weighting}". {suggest(weighting, _BY_NAME)}')
+    for part in encoding.parts() if isinstance(encoding, Encoding) else []:
+        if part._awaits_embed:
+            raise InputError(
+                f'"{built_in_kind(part) or type(part).__name__}" acts on the input and does nothing in attention. '
+                "Call encoding.embed(x, ids) on the token embeddings first."
+            )
     built_weighting = _BY_NAME[weighting] if isinstance(weighting, str) else weighting
     call = Call(encoding, built_weighting, scale, hidden, backend, cache, layer)
     positions = PlanArguments(CAUSAL if pattern is None else pattern, causal, ids, padding, documents)

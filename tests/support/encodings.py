@@ -24,4 +24,5 @@ def build_case(case):
                 weight.uniform_(-6, -0.1)
             elif not weight.any():  # a table of zeros would test nothing
                 weight.normal_(std=0.1)
+    encoding.embed(torch.zeros(1, 1, encoding.shape.width), torch.zeros(1, 1, dtype=torch.long))  # as a model would
     return encoding

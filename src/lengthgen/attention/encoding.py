@@ -57,6 +57,8 @@ class Encoding(nn.Module):
     """A name such as "rotation", if a list of encodings may hold only one with that role."""
     values_per_pair: int = 0
     """Temporary numbers that `pair_bias` holds for each query and key. More make tiles smaller."""
+    _awaits_embed: bool = False
+    """Whether a built-in encoding acts only on the input, and has not been applied to any yet."""
     _reads_row: bool = False
     """Whether a built-in encoding reads `tile.length` or hidden tokens, and so needs a row for each document."""
 

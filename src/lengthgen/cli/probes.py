@@ -55,7 +55,7 @@ def probe(
         train_length: The tokens that the model was trained on. By default what its config claims.
         out: The probe's folder. By default out/probe-MODEL.
         device: auto, cpu, cuda, cuda:N or mps.
-        dtype: auto, fp32, bf16 or fp16. The default, auto, is bf16 on CUDA, and fp32 elsewhere.
+        dtype: auto, fp32, bf16 or fp16. The default, auto, takes 16 bits on CUDA if they give the loss of fp32.
         trust_code: Run code that comes with the model.
         dry_run: Show the time that it would take, and stop.
         questions: A JSON Lines or CSV file of your own, with a document, a question and an answer in each row.

@@ -19,6 +19,7 @@ from lengthgen.pretrained.model_info import UnsupportedError, causal_model, clai
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe.options import ProbeOptions
 from lengthgen.probe.passages import PassageSelection, select
+from lengthgen.probe.precision import load_faithful, precision_harm
 from lengthgen.probe.quizzes.questions import read_questions
 from lengthgen.probe.quizzes.quiz import frame_of, leading_tokens
 from lengthgen.store.probe_folder import ExtensionRecord, ProbeIdentity, ProbeManifest
@@ -96,10 +97,7 @@ class ProbePlan:
 
     def _load_model(self) -> None:
         options = self.options
-        self.dtype: str = options.dtype
-        if self.dtype == "auto":
-            self.dtype = "bf16" if self.device.startswith("cuda") else "fp32"
-        self.model, tokenizer = load_pretrained(options.model, self.device, self.dtype, options.trust_code)
+        tokenizer = self._load_weights()
         self.config = self.model.config.get_text_config()
         self.check = SelfCheck(causal_model(self.model))
         self.table_rows = table_rows(self.model)
@@ -119,6 +117,21 @@ class ProbePlan:
         self.end_tokens = [end for end in (*as_list(ends), tokenizer.eos_token_id) if end is not None]
         # Last, since it sets the tokenizer to read special tokens as plain text.
         self.tokenizer = HFTokenizer(tokenizer.backend_tokenizer)
+
+    def _load_weights(self) -> Any:
+        """Load the model in the precision that was asked for, or else in one that suits it. Return its tokenizer."""
+        options = self.options
+        self.precision_harm = ""
+        if options.dtype == "auto":
+            self.model, tokenizer, self.dtype = load_faithful(options.model, self.device, options.trust_code)
+            return tokenizer
+        self.dtype = options.dtype
+        self.model, tokenizer = load_pretrained(options.model, self.device, self.dtype, options.trust_code)
+        harm = self.stored.precision_harm if self.stored else None
+        if harm is None:
+            harm = precision_harm(options.model, self.model, tokenizer, self.dtype, options.trust_code)
+        self.precision_harm = harm
+        return tokenizer
 
     def _load_judge(self) -> Judge:
         name = self.options.judge
@@ -278,6 +291,7 @@ class ProbePlan:
             short=short,
             chat=self.frame.is_chat,
             judge=self.options.judge,
+            precision_harm=self.precision_harm,
         )
 
     def _record(self, method: ExtensionMethod) -> ExtensionRecord:

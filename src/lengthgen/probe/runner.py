@@ -182,7 +182,7 @@ def _take(item: PlannedMeasurement, title: str) -> Values:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "memory" not in str(error).lower():
             raise
-        raise InputError(f"out of memory ({title}). Test shorter lengths, or use --dtype bf16.") from None
+        raise InputError(f"out of memory ({title}). Test shorter lengths, or use a --dtype of 16 bits.") from None
 
 
 def _hardware(device: torch.device) -> str:

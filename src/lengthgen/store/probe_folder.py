@@ -172,6 +172,8 @@ class ProbeManifest:
     """Whether questions were asked through the model's chat template."""
     judge: str | None
     """The model that picked the key tokens, if that was not the probed model."""
+    precision_harm: str | None = None
+    """How the dtype changes the model's loss. It is empty if the loss stays, and None if that was not checked."""
     shown: list[str] = field(default_factory=list)
     chosen: str | None = None
     results: list[dict[str, Any]] | None = None

@@ -44,6 +44,8 @@ def _is_clear(interval: Interval | None) -> bool:
 def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
     """Yield each sentence of the verdict with its heading."""
     chosen = probe.chosen
+    if probe.record.precision_harm:
+        yield "Precision", probe.record.precision_harm
     yield "Effective length", _effective_lengths(probe)
     if chosen is not None:
         yield "Best method", _best_method(probe, chosen)

@@ -69,7 +69,9 @@ def test_the_verdict_follows_from_the_losses():
             (HOLDS, [1, 1, 1, 0.8]),
             "No clear need for an extension. The stock model recalls 80",
         ),
-        ((HOLDS, FORGETS), (HOLDS, FORGETS), "No extension helps"),
+        ((HOLDS, FORGETS), (HOLDS, FORGETS), "Nothing works at 128"),
+        ((BREAKS, FORGETS), ([3.5, 3.0, 3.0, 2.5], FORGETS), "Nothing works at 128"),
+        ((HOLDS, [1, 1, 1, 0.1]), (HOLDS, [1, 1, 1, 0.1]), "No extension helps"),
         ((HOLDS, FORGETS), (HOLDS, RECALLS), "yarn."),
         ((BREAKS, FORGETS), ([3.5, 3.0, 3.0, 3.1], RECALLS), "yarn."),
         ((BREAKS, FORGETS), ([3.5, 3.0, 3.0, 3.5], RECALLS), "sinks."),
@@ -81,6 +83,8 @@ def test_the_verdict_follows_from_the_losses():
         "a lead by chance",
         "a fall by chance",
         "none recalls",
+        "none recalls, though one is fluent",
+        "all recall little",
         "only it recalls",
         "a little less fluent",
         "not fluent",
@@ -105,8 +109,9 @@ def test_a_method_is_out_only_if_more_than_five_points_behind(behind, chosen):
 def test_a_few_questions_of_the_users_do_not_hide_a_clear_lead():
     losses, recall = dict.fromkeys(("stock", "truncate", "yarn"), HOLDS), {"stock": FORGETS, "truncate": FORGETS}
     assert dict(verdict.sentences(findings_of(losses, recall | {"yarn": RECALLS}, own=4)))["Best method"][:5] == "yarn."
-    said = dict(verdict.sentences(findings_of(losses, recall | {"yarn": FORGETS}, own=4)))["Best method"]
-    assert "recalls 0% at 128 tokens, against 100% on short contexts, but it takes more questions" in said
+    falls = dict.fromkeys(losses, (1, 1, 1, 0.25))
+    said = dict(verdict.sentences(findings_of(losses, falls, own=4)))["Best method"]
+    assert "recalls 25% at 128 tokens, against 100% on short contexts, but it takes more questions" in said
 
 
 @pytest.mark.parametrize("stock", [BREAKS, HOLDS])
@@ -144,3 +149,17 @@ def test_a_method_that_was_judged_at_each_inputs_length_is_used_so():
 def test_the_effective_length_keeps_85_percent_of_the_short_score(row, text):
     said = verdict_on({"stock": HOLDS, "yarn": HOLDS}, {"stock": row, "yarn": [0.1] * 4})["Effective length"]
     assert said == f"{text} tokens on the built-in tasks, by 40 questions. With yarn under 16 (under 16 to under 16)."
+
+
+@pytest.mark.parametrize("losses", [[3.356, 3.362, 3.357, 3.357], [3.0, 3.05, 3.0, 3.0], [3.006, 3.004, 3.002, 3.0]])
+def test_a_gain_that_is_noise_is_no_gain(losses):
+    assert verdict_on({"stock": losses, "truncate": losses})["More context helps"].startswith("No step from 16 to 128")
+
+
+@pytest.mark.parametrize(("noise", "start"), [(0.01, "Up to 32"), (1, "No step")])
+def test_passages_that_agree_by_chance_show_no_gain(noise, start):
+    record = findings_of({"stock": [3.05, 3.0, 3.0, 3.0]}).record
+    for result in record.results:
+        spread = noise if result["length"] == 16 else 0
+        result["targets"] = [result["loss"] - spread, result["loss"] + spread] * 4
+    assert dict(verdict.sentences(ProbeResult(record, STORED)))["More context helps"].startswith(start)

@@ -30,6 +30,8 @@ from lengthgen.store.run_records import DiagnosisRecord, PositionBin
 T = TypeVar("T")
 STABLE_WITHIN = 0.1
 """Nats above the best loss at any shorter length."""
+LEAST_GAIN = 0.01
+"""Nats. The loss wanders by less than this from one length to the next, even in a model that ignores its context."""
 
 
 class PassKeyAnswer(NamedTuple):
@@ -76,8 +78,9 @@ class ProbeResult:
         self.recall = self.recalls[0] if self.recalls else None
         """The recall that the choice rests on."""
         self.standings = {name: self._standing(name) for name in [*self.methods, "truncate"]}
-        self.chosen = self._choose() if self.lengths_of("loss") else None
-        """The method to use at the longest length. None if the loss was not measured."""
+        self.nothing_works = self._nothing_works()
+        self.chosen = self._choose() if self.lengths_of("loss") and not self.nothing_works else None
+        """The method to use at the longest length. None if nothing works there, or if the loss was not measured."""
 
     def placed(self, kind: type[T], measure: str, method: str, length: int | None = None) -> list[tuple[Placement, T]]:
         """What a measure found on each input, at one length or at all. `kind` is the class of the measure's values."""
@@ -129,6 +132,18 @@ class ProbeResult:
         if not (after and before and all(map(math.isfinite, after + before))):
             return None
         return mean_interval([a - b for a, b in zip(before, after, strict=True)])
+
+    def clearly_saves(self, new: tuple[str, int], old: tuple[str, int]) -> bool:
+        """Whether the loss is lower under `new` than under `old` by more than noise."""
+        saving = self.saving(new, old)
+        if saving is None or not (saving.low > 0 and saving.value >= LEAST_GAIN):
+            return False
+        # A few passages can agree by chance, which leaves their interval no width. Their tokens show the noise.
+        by_token = [a - b for a, b in zip(self._target_losses(*old), self._target_losses(*new), strict=True)]
+        return not by_token or mean_interval(by_token).low > 0
+
+    def _target_losses(self, method: str, length: int) -> list[float]:
+        return [loss for found in self.values(LossValues, "loss", method, length) for loss in found.targets]
 
     def gain(self, method: str, length: int) -> Interval | None:
         """How much lower a method's loss is than truncation's."""
@@ -211,6 +226,13 @@ class ProbeResult:
         if harm is not None:
             cost += max(harm.value, 0)
         return Standing(cost, self.recall.overall(name) if self.recall else 0)
+
+    def _nothing_works(self) -> bool:
+        """Whether extensions were measured, and no method gets any question right at the longest length."""
+        recall = self.recall
+        if not self.extensions or recall is None or self.longest not in recall.lengths:
+            return False
+        return not any(recall.score(name, self.longest) for name in self.standings)
 
     def _choose(self) -> str:
         chosen = best(self.standings)

@@ -47,16 +47,18 @@ def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
     if probe.record.precision_harm:
         yield "Precision", probe.record.precision_harm
     yield "Effective length", _effective_lengths(probe)
+    if probe.nothing_works:
+        yield "Best method", _nothing_works(probe)
     if chosen is not None:
         yield "Best method", _best_method(probe, chosen)
         if chosen not in ("stock", "truncate"):
             yield "Cost on short inputs", _harm(probe, chosen)
     yield "Claimed context", _claimed_context(probe)
-    if chosen is None:
-        yield "No choice of method", "It rests on the loss too, which was not measured."
-    else:
+    if probe.lengths_of("loss"):
         yield "Stable", _stability(probe)
         yield "More context helps", _help_of_context(probe)
+    elif not probe.nothing_works:
+        yield "No choice of method", "It rests on the loss too, which was not measured."
     left_out = _left_out(probe)
     if left_out:
         yield "Left out", left_out
@@ -133,7 +135,7 @@ def _stability(probe: ProbeResult) -> str:
 
 
 def _help_of_context(probe: ProbeResult) -> str:
-    """Say how far context helps: to the last stable step in length whose gain has an interval above zero."""
+    """Say how far context helps: to the last stable step in length that clearly beats every shorter length."""
     limit = probe.stable_length("stock") or 0
     stable = [length for length in probe.lengths_of("loss") if length <= limit]
     if len(stable) < 2:
@@ -141,11 +143,20 @@ def _help_of_context(probe: ProbeResult) -> str:
     if len(probe.losses("stock", stable[0])) < 2:
         return "Not known: that takes two passages or more."
     for shorter, longer in reversed(list(pairwise(stable))):
-        saving = probe.saving(("stock", longer), ("stock", shorter))
-        if _is_clear(saving):
+        if all(probe.clearly_saves(("stock", longer), ("stock", length)) for length in stable if length < longer):
+            saving = probe.saving(("stock", longer), ("stock", shorter))
             text = f"Up to {longer:,} tokens: the step from {shorter:,} gains {signed(saving)} nats."
             return text if longer == stable[-1] else f"{text} No later step shows a clear gain."
     return f"No step from {stable[0]:,} to {stable[-1]:,} tokens shows a clear gain on these documents."
+
+
+def _nothing_works(probe: ProbeResult) -> str:
+    recall = probe.recalls[0]
+    questions = counted(len(recall.paired("stock", probe.longest)), "question")
+    return (
+        f"Nothing works at {probe.longest:,} tokens: every method that was measured in full scores 0 there on "
+        f"{recall.about}, by {questions}."
+    )
 
 
 def _best_method(probe: ProbeResult, chosen: str) -> str:
@@ -199,7 +210,7 @@ def _best_extension(probe: ProbeResult, chosen: str, recall: Recall | None) -> s
         lead = recall.lead(chosen, baseline, longest)
     if not probe.record.methods[chosen].sees_all:
         text += " It stays fluent, but forgets what has left its window."
-    if not (_is_clear(gain) or _is_clear(lead)):
+    if not (probe.clearly_saves((chosen, longest), ("truncate", longest)) or _is_clear(lead)):
         text += " Neither on loss nor on recall is it clearly better than truncation."
     return text
 

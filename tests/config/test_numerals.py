@@ -21,6 +21,10 @@ from tests.support.tasks import make_task
         ("[8,192, 16,384]", "8192", "8 and 192"),
         ("1,500", "1500", "1 and 500"),
         ("10,240", "10240", "10 and 240"),
+        ("12,800", "12800", "12 and 800"),
+        ("2,500", "2500", "2 and 500"),
+        ("102,400", "102400", "102 and 400"),
+        ("250,100", "250100", "250 and 100"),
         ("4 096", "4096", "4 and 96"),
         ("0,001", "0.001", "0 and 1"),
     ],
@@ -31,7 +35,9 @@ def test_both_readings_are_named(written, one, several):
             read(written)
 
 
-@pytest.mark.parametrize("written", ["100,200", "64,128,256", "16,512", "[16,384]", "16, 384", "128,384", "2048,4096"])
+@pytest.mark.parametrize(
+    "written", ["100,200", "64,128,256", "[16,512]", "[16,384]", "16, 384", "128,384", "2048,4096"]
+)
 def test_lists_stay_lists(written):
     wanted = [int(part) for part in written.strip("[]").split(",")]
     assert read_eval(written)["lengths"] == read_override(f"it={written}")["it"] == wanted

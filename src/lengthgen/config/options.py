@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import product
+from itertools import pairwise
 from typing import Any
 
 from lengthgen.errors import InputError, shorten, suggest, under
@@ -16,6 +16,7 @@ MOST_LEVELS = 32
 _WITH_KIND = ("task", "ids", "encoding", "pattern", "weighting", "scaling", "model")
 """The keys whose value may be a bare kind, which stands for a table with that `kind`."""
 _MOST_ITEMS = 100_000
+_LARGEST_STEP = 3
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*){{{MOST_LEVELS}}}""")
 _NUMBER_LIST = re.compile(r"\[?\s*[0-9][0-9.ek_]*\s*(,\s*[0-9][0-9.ek_]*\s*)+\]?|\[[0-9.]+k\]")
 _GROUPED = re.compile(r"(?<![\w.])[0-9]{1,3}(?:,[0-9]{3})+(?![\w.])")
@@ -153,33 +154,21 @@ def refuse_pointed(value: object) -> None:
 def _refuse_thousands(text: str) -> None:
     """Refuse a list of numbers in which a comma may as well separate thousands.
 
-    `100,200` is a list. `4,096` is not, since no number starts with a zero. `16,384` is unclear, since it is a usual
-    length, and brackets or a space after the comma make a list of it.
+    Such a comma makes a list only if the number after it is larger than the one before, and at most three times as
+    large. So `100,200` is a list, and `12,800` is unclear. Brackets or a space after the comma make a list of that too.
     """
     bracketed = re.fullmatch(r"\s*\[[^ ]*\]\s*", text)
-    for parts in _possible_thousands(text):
-        whole = int("".join(parts))
-        if any(part.startswith("0") for part in parts) or (_is_usual_length(whole) and not bracketed):
-            raise _two_readings(",".join(parts), str(whole), parts)
+    for grouped in _GROUPED.findall(text):
+        groups = grouped.split(",")
+        if not groups[0].startswith("0") and any(group.startswith("0") for group in groups):
+            raise _two_readings(grouped, "".join(groups), groups)
+        for before, after in pairwise(groups):
+            if not bracketed and int(before) and not int(before) < int(after) <= _LARGEST_STEP * int(before):
+                raise _two_readings(f"{before},{after}", before + after, [before, after])
     match = _LEADING_ZERO.search(text)
     if match:
         joined = f"0.{match[2]}" if match[1] == "0" else match[1] + match[2]
         raise _two_readings(match[0], joined, [match[1], match[2]])
-
-
-def _possible_thousands(text: str) -> Iterator[list[str]]:
-    """Yield each run of three or two groups of digits that could be one number."""
-    for match in _GROUPED.finditer(text):
-        groups = match[0].split(",")
-        for start, size in product(range(len(groups)), (3, 2)):
-            if start + size <= len(groups) and not groups[start].startswith("0"):
-                yield groups[start : start + size]
-
-
-def _is_usual_length(number: int) -> bool:
-    """Whether a number from 1,024 up is a power of two times 1, 3 or 5, or is one of 1,500, 2,500, … 9,500."""
-    odd_part = number // (number & -number)
-    return number >= 1024 and (odd_part in (1, 3, 5) or number in range(1500, 10_000, 1000))
 
 
 def split_numbers(text: str) -> list[str]:

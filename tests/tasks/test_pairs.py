@@ -126,7 +126,8 @@ def test_leaks_conflicts_and_new_characters_are_named(tmp_path):
     write_pairs(tmp_path / "tests.jsonl", [WORDS[60], WORDS[120], WORDS[121], "0000z", WORDS[-1]])
     with (tmp_path / "pairs.jsonl").open("a") as file:
         file.write(json.dumps({"prompt": WORDS[-2], "answer": "0"}))
-    said = command("run", write_study(tmp_path, STUDY), "task.test_path=tests.jsonl", "--dry-run").err
+    changes = ["task.test_path=tests.jsonl", "task.strict_tests=false"]
+    said = command("run", write_study(tmp_path, STUDY), *changes, "--dry-run").err
     for part in (
         "training has 180 pairs",
         "by memory: 2 of 3 at 5, 1 of 1 at 3",
@@ -202,3 +203,27 @@ def test_refusals(change, message, tmp_path):
     write_pairs(tmp_path / "pairs.jsonl")
     outcome = command("run", write_study(tmp_path, STUDY), change, "--dry-run")
     assert outcome.code == 2 and message in " ".join(outcome.err.split())
+
+
+def test_tested_prompts_are_left_out_of_training(tmp_path):
+    tested = {*WORDS[60:63], *WORDS[120:140], WORDS[-1]}
+    write_pairs(tmp_path / "tests.jsonl", tested)
+    task = pairs_task(tmp_path, test_path="tests.jsonl")
+    trained = set(prompts(task, task.training_batch(np.random.default_rng(0), 3000)))
+    assert trained == set(WORDS[:180]) - tested
+    assert f"{sum(word in tested for word in WORDS[:180])} pairs are left out" in task.reading_notices()[0]
+    with pytest.raises(lg.InputError, match=r"test_path: .*nothing to train on"):
+        pairs_task(tmp_path, test_path="pairs.jsonl")
+
+
+def test_a_prompt_with_two_lengths_is_not_both_trained_on_and_tested(tmp_path):
+    rows = [f"{word},{word[::-1]},{length}" for word in WORDS[120:] for length in (1, 2)]
+    (tmp_path / "own.csv").write_text("\n".join(["prompt,answer,n", *rows[:-20], *rows[-20::2]]))
+    task = pairs_task(tmp_path, path="own.csv", length_field="n", train_length=1)
+    trained = set(prompts(task, task.training_batch(np.random.default_rng(0), 500)))
+    assert trained and trained.isdisjoint(scored_prompts(task, 2))
+
+
+def test_the_bin_of_a_longer_test_takes_no_training_length(tmp_path):
+    assert set(map(len, scored_prompts(pairs_task(tmp_path, bin_width=5), 8))) == {8}
+    assert set(map(len, scored_prompts(pairs_task(tmp_path, bin_width=5, strict_tests=False), 8))) == {5, 8}

@@ -52,6 +52,8 @@ class Pairs(CharacterTask):
         """The share of the prompts at each training length that is kept for tests."""
         validation: bool = False
         """Keep the same share at every length for validation. `[tune]` and train.select turn it on."""
+        strict_tests: bool = True
+        """Train on no prompt that is tested, and keep the training lengths out of the bin of a longer test."""
 
     location_keys = frozenset({"path", "test_path", "prompt_field", "answer_field", "length_field"})
     presentation_keys = Task.presentation_keys | {"validation"}
@@ -65,6 +67,11 @@ class Pairs(CharacterTask):
 
     def prepare(self, origin: Path, cache: Path) -> Record:
         record = super().prepare(origin, cache)
+        if not len(self.split.train) and self._count_left_out():
+            raise InputError(
+                "every prompt of the training lengths is among the tests too, so there is nothing to train on",
+                "test_path" if self.config.test_path else "length_field",
+            )
         if not len(self.split.train):
             lengths = self.table.rows["length"]
             raise InputError(
@@ -73,6 +80,16 @@ class Pairs(CharacterTask):
                 "train_length",
             )
         return record
+
+    def reading_notices(self) -> list[str]:
+        count = self._count_left_out()
+        if not count:
+            return []
+        pairs = "1 pair is" if count == 1 else f"{count:,} pairs are"
+        return [f"{pairs} left out of training for having a prompt that is tested"]
+
+    def _count_left_out(self) -> int:
+        return len(self._split_by_length.train) - len(self.split.train)
 
     def data_warnings(self, longest: int, coupled: bool) -> list[str]:
         warnings = list(self.record["notices"])
@@ -89,7 +106,8 @@ class Pairs(CharacterTask):
 
     @classmethod
     def may_overlap(cls, source_options: dict[str, Any], options: dict[str, Any]) -> bool:
-        if any(source_options[key] != options[key] for key in ("held_out", "validation", "min_length", "bin_width")):
+        keys = ("held_out", "validation", "min_length", "bin_width", "strict_tests")
+        if any(source_options[key] != options[key] for key in keys):
             return True
         if options["bin_width"] == 1 and not options["test_path"]:
             # Each length is split by itself, so a source that stopped earlier held out the same pairs.
@@ -126,6 +144,15 @@ class Pairs(CharacterTask):
 
     @cached_property
     def split(self) -> Split:
+        split = self._split_by_length
+        if not self.config.strict_tests:
+            return split
+        # A prompt can be on both sides if it is in both files, or if `length_field` gives it two lengths.
+        scored = np.concatenate([split.validation["prompt"], split.test["prompt"]])
+        return split._replace(train=split.train[np.isin(split.train["prompt"], scored, invert=True)])
+
+    @cached_property
+    def _split_by_length(self) -> Split:
         config = self.config
         trained = range(config.min_length, config.train_length + 1)
         return self.table.split(trained, config.bin_width, config.held_out, config.validation)
@@ -142,6 +169,8 @@ class Pairs(CharacterTask):
         shortest = length - self.config.bin_width + 1
         if length >= self.config.min_length:
             shortest = max(shortest, self.config.min_length)
+        if length > self.config.train_length and self.config.strict_tests:
+            shortest = max(shortest, self.config.train_length + 1)
         return rows[(rows["length"] >= shortest) & (rows["length"] <= length)]
 
     def require_length(self, rows: np.ndarray, length: int, kind: str = "held-out") -> np.ndarray:

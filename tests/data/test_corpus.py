@@ -151,3 +151,38 @@ def test_pythons_library_is_a_corpus_that_names_its_version(tmp_path):
     tokenizer, text = load_tokenizer("sample:python", tmp_path), "def é(self):\n    return self.value"
     tokens = tokenizer.encode(text)[0].tolist()
     assert (tokenizer.size, len(tokens) < len(text) / 2, tokenizer._backend.decode(tokens)) == (1024, True, text)
+
+
+def random_texts(count, letters):
+    rng = np.random.default_rng(0)
+    return ["".join(rng.choice(list("abcdefghijklmnop"), letters)) for _ in range(count)]
+
+
+def corpus_of(folder, records, **options):
+    (folder / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return prepared(folder, "a.jsonl", **options)[0]
+
+
+@pytest.mark.parametrize(("letters", "copies"), [(60, 100), (200, 100), (100_000, 3)])
+def test_near_copies_stay_on_one_side_of_the_split(letters, copies, tmp_path):
+    texts = random_texts(6, letters)
+    records = [f"{n} {text}" if n % 2 else f"{text} {n}" for text in texts for n in range(copies)]
+    task = corpus_of(tmp_path, records, validation=True)
+    sides = [[part.strip(" 0123456789") for part in parts(task, side)] for side in ("train", "validation", "test")]
+    assert sorted(text for side in sides for text in set(side)) == sorted(texts)
+    assert [len(side) for side in sides] == [4 * copies, copies, copies]
+
+
+def test_the_end_that_is_cut_from_a_long_document_is_not_trained_on_in_another_edition(tmp_path):
+    (book,) = random_texts(1, 5000)
+    task = corpus_of(tmp_path, [f"Second edition. {book}", book[:2000] + book[2010:], "A short note."])
+    assert parts(task, "test")[0][-100:] == book[-100:]
+    assert book[-100:] not in "".join(parts(task, "train"))
+
+
+def test_near_copies_that_are_most_of_a_corpus_are_trained_on_and_all_of_it_is_refused(tmp_path):
+    common, *others = random_texts(4, 200)
+    copies = [f"{common} {n}" for n in range(20)]
+    assert set(parts(corpus_of(tmp_path, copies + others), "test")) <= set(others)
+    with pytest.raises(lg.InputError, match="near-copies of one another"):
+        corpus_of(tmp_path, copies)

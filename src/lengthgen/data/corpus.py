@@ -10,10 +10,12 @@ import numpy as np
 
 from lengthgen.data.cache import Record, store_once
 from lengthgen.data.documents import PYTHON_SAMPLE, list_files, locate, python_modules, read_documents
+from lengthgen.data.near_copies import group_near_copies
 from lengthgen.data.tokenizers import ByteTokenizer
 from lengthgen.errors import InputError, under
 from lengthgen.store.files import stamp
 
+_GROUPS = "near_copies.npy"
 _PASSAGES = 16
 _PASSAGE_TOKENS = 256
 _SEARCHED_BYTES = 1 << 26
@@ -77,6 +79,9 @@ def _write(documents: Iterable[Iterable[str]], tokenizer: ByteTokenizer, folder:
     rows = np.array(table, "<i8").reshape(-1, 3)
     rows = rows[np.lexsort((rows[:, 2], -rows[:, 1]))]
     np.save(folder / "documents.npy", rows)
+    if end:
+        written = np.memmap(folder / "tokens.bin", token_type(tokenizer.size), "r")
+        np.save(folder / _GROUPS, group_near_copies(written, rows).astype("<i8"))
     tokenizer.save(folder)
     name = hashlib.sha256(rows[:, 1:].tobytes() + str(tokenizer.size).encode()).hexdigest()[:16]
     return {"digest": name, "documents": len(rows), "tokens": end, "symbols": tokenizer.size}
@@ -88,15 +93,27 @@ class Corpus:
     `train`, `validation` and `test` are (parts, 2): the start and the size of each part in `tokens`.
     """
 
-    def __init__(self, folder: Path, record: Record, held_out: float, validation: bool = False) -> None:
+    def __init__(self, folder: Path, record: Record, held_out: float, validation: bool, group_copies: bool) -> None:
         self.tokens = np.memmap(folder / "tokens.bin", token_type(record["symbols"]), "r")
         widths = folder / "bytes.bin"
         self._widths = np.memmap(widths, "<u2", "r") if widths.stat().st_size else None
-        self.train, self.test = split(np.load(folder / "documents.npy", allow_pickle=False), held_out)
-        self.validation = self.test[:0]
-        if validation:  # the tests stay as they are, and each part's start stands in for its hash
-            self.train, self.validation = split(self.train[:, [0, 1, 0]], held_out)
+        documents = np.load(folder / "documents.npy", allow_pickle=False)
+        groups = self._groups(folder, documents) if group_copies else np.arange(len(documents))
+        # Exact copies of a document are used once.
+        is_new = np.concatenate([[True], (documents[1:, 1:] != documents[:-1, 1:]).any(1)])
+        train, test = split(np.column_stack([documents[:, :2], groups])[is_new], held_out)
+        validated = test[:0]
+        if validation:  # the tests stay as they are
+            train, validated = split(train, held_out)
+        self.train = train[:, :2]
+        self.validation = validated[:, :2]
+        self.test = test[:, :2]
         self.train_ends = self.train[:, 1].cumsum()
+
+    def _groups(self, folder: Path, documents: np.ndarray) -> np.ndarray:
+        """The number of each document's group of near-copies. A corpus may have been stored without those numbers."""
+        file = folder / _GROUPS
+        return np.load(file, allow_pickle=False) if file.exists() else group_near_copies(self.tokens, documents)
 
     def count_bytes(self, places: np.ndarray) -> int:
         """The bytes of text that the tokens at these places cover."""
@@ -121,7 +138,7 @@ class Corpus:
         if repeated:
             warnings.append(
                 f"{repeated} of {_PASSAGES} held-out passages also occur in the training text, so a model can score "
-                "by memory. Remove files that repeat others"
+                "by memory. Remove files that quote others"
             )
         unknown = float(np.mean(trained == unknown_token))
         if unknown > 0.01:
@@ -153,28 +170,39 @@ def _spread_places(parts: np.ndarray, count: int, span: int = 1) -> np.ndarray:
     return parts[within, 0] + picks - (room.cumsum() - room)[within]
 
 
-def split(documents: np.ndarray, held_out: float) -> tuple[np.ndarray, np.ndarray]:
-    """Hold out about this share of the tokens, by whole documents, evenly from the longest to the shortest.
+def split(parts: np.ndarray, held_out: float) -> tuple[np.ndarray, np.ndarray]:
+    """Hold out about this share of the tokens, by whole groups of near-copies, from the longest part to the shortest.
 
-    A document that is over half the corpus is cut instead, and its end is held out. Exact copies of a
-    document are used once, so none is on both sides.
+    Each row has the start, the size and the group of a part. A part that is over half the corpus is cut instead, its
+    end is held out, and its near-copies are left out. Any other group that is over half the corpus is trained on.
     """
-    is_new = np.concatenate([[True], (documents[1:, 1:] != documents[:-1, 1:]).any(1)])
-    parts = documents[is_new, :2]
-    tail = np.empty((0, 2), np.int64)
-    is_test = np.zeros(len(parts), bool)
+    if not len(parts):
+        return parts, parts
+    total = parts[:, 1].sum()
+    tail = parts[:0]
     seen = held = 0
-    cuts_longest = 2 * parts[0, 1] > parts[:, 1].sum()
+    cuts_longest = 2 * parts[0, 1] > total
     if cuts_longest:
-        seen = int(parts[0, 1])
+        parts = np.concatenate([parts[:1], parts[parts[:, 2] != parts[0, 2]]])
+        start, seen, group = parts[0].tolist()
         held = int(np.ceil(seen * held_out))
-        tail = np.array([[parts[0].sum() - held, held]])
+        tail = np.array([[start + seen - held, held, group]])
         parts[0, 1] -= held
-    for row in range(len(tail), len(parts)):
-        size = int(parts[row, 1])
-        # The cut has met the share exactly, and the next document would exceed it by the most.
-        is_test[row] = held <= held_out * seen and not (cuts_longest and row == 1)
-        seen += size
-        if is_test[row]:
-            held += size
-    return parts[~is_test], np.concatenate([tail, parts[is_test]])
+
+    _, first_rows, group_of = np.unique(parts[:, 2], return_index=True, return_inverse=True)
+    sizes = np.bincount(group_of, parts[:, 1]).tolist()
+    is_test = np.zeros(len(sizes), bool)
+    for place, group in enumerate(first_rows.argsort()[len(tail) :].tolist()):
+        # The cut has met the share exactly, and the next group would exceed it by the most.
+        follows_cut = cuts_longest and place == 0
+        is_test[group] = held <= held_out * seen and not follows_cut and 2 * sizes[group] <= total
+        seen += sizes[group]
+        if is_test[group]:
+            held += sizes[group]
+    if not held:
+        raise InputError(
+            "the documents are near-copies of one another, so none can be held out. Add other documents, or set "
+            "this to false if a model may score by memory.",
+            "group_copies",
+        )
+    return parts[~is_test[group_of]], np.concatenate([tail, parts[is_test[group_of]]])

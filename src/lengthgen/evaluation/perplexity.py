@@ -52,7 +52,8 @@ class PerplexityEvaluator(Evaluator):
             )
 
     def identity(self) -> dict[str, Any]:
-        return self.config.model_dump(include={"examples", "seed", "split", "targets", "context"})
+        keys = {"examples", "seed", "split", "targets", "context"}
+        return self.config.model_dump(include=keys) | {"group_copies": self.task.config.group_copies}
 
     @cached_property
     def ends(self) -> np.ndarray:

@@ -36,6 +36,8 @@ class Text(FileSource):
         """The share of tokens kept for tests."""
         validation: bool = False
         """Keep the same share of the rest out of training, for validation. `[tune]` and train.select turn it on."""
+        group_copies: bool = True
+        """Keep documents that share half of their text on one side of the split."""
         bos: bool = True
         """Start every input with a BOS token."""
         pack: bool = False
@@ -97,11 +99,12 @@ class Text(FileSource):
 
     @classmethod
     def may_overlap(cls, source_options: dict[str, Any], options: dict[str, Any]) -> bool:
-        return any(source_options[key] != options[key] for key in ("held_out", "validation"))
+        return any(source_options[key] != options[key] for key in ("held_out", "validation", "group_copies"))
 
     @cached_property
     def corpus(self) -> Corpus:
-        return Corpus(self._intact_folder(), self.record, self.config.held_out, self.config.validation)
+        config = self.config
+        return Corpus(self._intact_folder(), self.record, config.held_out, config.validation, config.group_copies)
 
     @cached_property
     def tokenizer(self) -> ByteTokenizer:

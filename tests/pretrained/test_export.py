@@ -30,6 +30,7 @@ def reloaded_logits(model, folder):
     [
         *(("gpt_neox", {}, method) for method in ("stock", "linear", "ntk", "dynamic", "yarn")),
         *((family, {}, "yarn") for family in ("mixtral", "phi3", "gemma3", "olmo3", "lfm2", "llava")),
+        *(("gemma4_text", {}, method) for method in ("linear", "ntk")),
         *((family, {}, "window") for family in ("mistral", "mistral-sliding", "mixtral", "phi3", "qwen3")),
         ("qwen2", {"sliding_window": 40}, "window"),
         ("phi3", {"rope_parameters": LONGROPE, "max_position_embeddings": 2 * TRAINED}, "linear"),
@@ -52,7 +53,8 @@ def test_saving_keeps_what_a_config_can_hold(tmp_path, family, options, method):
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [("llama", "window"), ("qwen2", "window"), ("llama", "sinks"), ("gpt2", "truncate")]
+    ("family", "method"),
+    [("llama", "window"), ("qwen2", "window"), ("llama", "sinks"), ("gpt2", "truncate"), ("gemma4_text", "yarn")],
 )
 def test_saving_warns_otherwise_and_says_how_to_go_on(tmp_path, family, method):
     model = tiny(family)
@@ -174,3 +176,16 @@ def test_a_probe_tells_an_export_from_its_original(tmp_path):
 def test_export_overwrites_nothing(llama):
     before = snapshot(llama)
     assert (run_export(llama, "yarn", llama).code, snapshot(llama)) == (2, before)
+
+
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.parametrize("own", [{}, {"rope_parameters": LLAMA3}])
+def test_a_probe_names_yarn_by_the_scaling_under_it(tmp_path, own):
+    """Folders hold scores of a ramp that ignored the model's own scaling. They lack the key, so are not reused."""
+    model = save_model(tmp_path / "model", "llama", **own)
+    text = tmp_path / "text.txt"
+    text.write_text(random_document(0))
+    run_probe(model, text, tmp_path / "probe", "--lengths", 64, "--quick", "--measure", "loss", "--methods", "yarn")
+    stored = [path.read_text() for path in (tmp_path / "probe").rglob("*.json")]
+    assert stored
+    assert any('"on_top_of": "llama3"' in content for content in stored) == bool(own)

@@ -1,5 +1,6 @@
 """`lg.extend` against transformers' own functions and against dense formulas."""
 
+import math
 from itertools import product
 
 import pytest
@@ -7,11 +8,11 @@ import torch
 from transformers import LlamaForCausalLM
 
 import lengthgen as lg
+from lengthgen.pretrained import bridge
 from lengthgen.pretrained.methods import EXTENSIONS
 from tests.support.families import FORMULAS, LENGTH, G, L, W, dense
-from tests.support.tiny_models import LONGROPE, TRAINED, generated, tiny, tokens
+from tests.support.tiny_models import LONGROPE, TRAINED, WITH_VISION, generated, tiny, tokens, with_image
 
-LATENT = {"num_key_value_heads": 2, "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 pytestmark = pytest.mark.filterwarnings("ignore:.* changes nothing")
 
 
@@ -83,6 +84,7 @@ def test_a_vision_tower_keeps_its_own_attention():
     [
         *product(["llama", "mistral-sliding", "qwen2"], EXTENSIONS.kinds),
         *product(["gpt_neox", "gemma3", "lfm2", "llama4_text", "gpt_oss"], ["truncate", "yarn", "sinks", "dual-chunk"]),
+        *product(["gemma4_text"], ["truncate", "sinks", "dual-chunk"]),
     ],
 )
 def test_cache_and_padding_change_nothing(family, method):
@@ -179,7 +181,7 @@ def test_what_a_method_claims_to_leave_alone(method):
         ("gpt2", {}, "learned table of 32"),
         ("bloom", {}, "no single rotary module"),
         ("gpt_neox_japanese", {}, "attention interface"),
-        ("deepseek_v3", LATENT, "do not all rotate"),
+        ("deepseek_v3", {}, "do not all rotate"),
     ],
 )
 def test_other_models_are_refused_with_the_reason(family, options, reason):
@@ -220,3 +222,96 @@ def test_nothing_is_dropped_or_skipped_in_silence():
             model(x, position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3]]), use_cache=False)
     with pytest.warns(UserWarning, match="already sees only the last 8"):
         lg.extend(tiny("mistral", sliding_window=8), "sinks", length=LENGTH)
+
+
+@pytest.mark.parametrize(("family", "more"), [("deepseek_v3", {}), ("ministral3", {"llama_4_scaling_beta": 0.1})])
+def test_a_softmax_scale_that_follows_yarns_factor(tmp_path, family, more):
+    """Both families have `mscale_all_dim`, and only DeepSeek's attention reads it."""
+
+    def built(factor):
+        rope = {"rope_type": "yarn", "factor": factor, "rope_theta": 500.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+        rope |= more | {"original_max_position_embeddings": 8}
+        return tiny(family, num_key_value_heads=2, rope_parameters=rope)
+
+    model = built(4.0)
+    x = tokens(LENGTH)
+    with lg.extend(model, "yarn", length=LENGTH):
+        torch.testing.assert_close(model(x).logits, built(16.0)(x).logits, atol=1e-4, rtol=0)
+        model.save_pretrained(tmp_path)
+    assert model(x).logits.equal(built(4.0)(x).logits)
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path)(x).logits, built(16.0)(x).logits)
+
+
+def test_yarns_ramp_follows_the_frequencies_that_llama_3_1_has():
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
+    rope["original_max_position_embeddings"] = 8192
+    model = tiny("llama", head_dim=128, max_position_embeddings=131072, rope_parameters=rope)
+    rotary = model.model.rotary_emb
+    with lg.extend(model, "yarn", length=4 * 131072):
+        cos, sin = rotary(torch.zeros(1), torch.tensor([[1]]))
+    divisors = rotary.inv_freq / sin.atan2(cos)[0, 0, :64]
+    turns = 131072 * rotary.inv_freq / math.tau
+    assert divisors[turns < 1].tolist() == pytest.approx([4] * 25)
+    assert divisors[turns > 32].tolist() == pytest.approx([1] * int((turns > 32).sum()))
+    assert (divisors.diff() > -1e-5).all()
+
+
+@pytest.mark.parametrize("method", ["window", "self-extend"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_an_image_that_is_no_causal_run_of_tokens_is_refused(family, method):
+    with lg.extend(tiny(family), method, length=LENGTH) as model, pytest.raises(lg.InputError, match="With images"):
+        model(**with_image(family, 23))
+
+
+@pytest.mark.parametrize("family", WITH_VISION)
+def test_truncate_does_not_lose_an_image_while_it_generates(family):
+    model = tiny(family)
+    image = with_image(family, TRAINED - 3)
+    x = image.pop("input_ids")
+    stock = generated(model, x, **image)
+    with lg.extend(model, "truncate", length=LENGTH, size=LENGTH):
+        torch.testing.assert_close(generated(model, x, **image), stock)
+    with lg.extend(model, "truncate", length=LENGTH), pytest.raises(lg.InputError, match="cannot take"):
+        generated(model, x, **image)
+
+
+def test_layers_that_keep_only_their_last_queries_follow_a_bounded_cache():
+    model = tiny("gemma4_text")
+    x = tokens(70)
+    with lg.extend(model, "sinks", length=LENGTH):
+        cache = model(x[:, :60]).cache
+        found = model(x[:, 60:], cache=cache, logits_to_keep=2).logits
+    torch.testing.assert_close(found, dense(model, "sinks", x)[:, -2:], atol=2e-4, rtol=0)
+
+
+def test_a_model_that_fails_only_as_it_decodes_is_refused_at_the_start(monkeypatch):
+    attention = bridge._attention
+
+    def whole_passes_only(module, q, k, *others, **options):
+        assert q.shape[2] == k.shape[2]
+        return attention(module, q, k, *others, **options)
+
+    monkeypatch.setattr(bridge, "_attention", whole_passes_only)
+    with pytest.raises(lg.InputError, match="trial pass failed"):
+        lg.extend(tiny("llama"), "sinks", length=LENGTH)
+
+
+@pytest.mark.parametrize("method", ["yarn", "truncate", "sinks"])
+def test_embeddings_that_are_offloaded_to_disk(tmp_path, method):
+    model = tiny("llama")
+    model.save_pretrained(tmp_path)
+    places = {"model.embed_tokens": "disk"}
+    places |= dict.fromkeys(["model.layers", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    offloaded = LlamaForCausalLM.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload")
+    with lg.extend(model, method, length=LENGTH), lg.extend(offloaded, method, length=LENGTH):
+        torch.testing.assert_close(offloaded(tokens(70)).logits, model(tokens(70)).logits)
+
+
+def test_truncate_takes_ids_and_embeddings_in_turn():
+    model = tiny("llama")
+    x = tokens(50)
+    wanted = model(x[:, -L:]).logits[:, -1]
+    with lg.extend(model, "truncate", length=LENGTH):
+        cache = model(x[:, :20]).cache
+        model(inputs_embeds=model.get_input_embeddings()(x[:, 20:49]), cache=cache)
+        torch.testing.assert_close(model(x[:, 49:], cache=cache).logits[:, -1], wanted)

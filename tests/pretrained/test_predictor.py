@@ -11,7 +11,7 @@ from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.tasks import Sequences
-from tests.support.families import FORMULAS, LENGTH, NAMES, SCALINGS, dense, scaled
+from tests.support.families import FORMULAS, LENGTH, NAMES, SCALINGS, oracle
 from tests.support.tiny_models import TRAINED, tiny, tokens
 
 ROW = tokens(LENGTH + 1)
@@ -36,7 +36,7 @@ def test_the_gradient_equals_that_of_the_oracle(family, method, monkeypatch):
     model.get_input_embeddings().register_forward_hook(lambda _, __, out: embedded.append(out))
     with torch.enable_grad():
         x = ROW[:, :length]
-        logits = model(x).logits if method == "stock" else (scaled if method in SCALINGS else dense)(model, method, x)
+        logits = model(x).logits if method == "stock" else oracle(model, method, x)
         (gradient,) = torch.autograd.grad(-logits[0, -1].log_softmax(-1)[ROW[0, length]], embedded[0])
     wanted = gradient[0].double().norm(dim=-1)
     torch.testing.assert_close(found / found.sum(), wanted / wanted.sum(), atol=1e-6, rtol=1e-3)

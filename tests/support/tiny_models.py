@@ -31,7 +31,20 @@ FAMILIES = {
 LOCAL = GROUPED | {"head_dim": 16, "sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = GROUPED | {"num_local_experts": 2, "num_experts_per_tok": 2}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+LATENT = {"num_key_value_heads": 2, "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 OTHERS = {
+    "deepseek_v3": LATENT | {"v_head_dim": 8},
+    "gemma4_text": LOCAL
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": 258,
+        "hidden_size_per_layer_input": 8,
+    },
+    "qwen3_vl_text": GROUPED
+    | {"head_dim": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]}},
     "mixtral": EXPERTS | {"head_dim": None},
     "phi3": GROUPED | {"original_max_position_embeddings": TRAINED},
     "cohere": GROUPED | {"logit_scale": 1.0},
@@ -47,7 +60,8 @@ OTHERS = {
 }
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [1.0, 2.0, 3.0, 4.0] * 2}
 CHAT = "<s>U:{{ messages[0].content }}<pad>{% if add_generation_prompt %}A:{% endif %}"
-WITH_VISION = {"gemma3": "gemma3_text", "llava": "llama"}
+WITH_VISION = {"gemma3": "gemma3_text", "llava": "llama", "qwen3_vl": "qwen3_vl_text"}
+IMAGE = 257
 
 
 def tiny(family, **changes):
@@ -58,9 +72,29 @@ def tiny(family, **changes):
     if family not in WITH_VISION:
         return AutoModelForCausalLM.from_config(config).eval()
     vision = VISION | {"image_size": 8, "patch_size": 2}
-    images = {"image_token_index": 257, "mm_tokens_per_image": 4, "initializer_range": 0.2}
+    images = {"image_token_index": IMAGE, "mm_tokens_per_image": 4, "initializer_range": 0.2}
+    if family == "qwen3_vl":
+        vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+        vision |= {"patch_size": 2, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+        images = {"image_token_id": IMAGE}
     config = AutoConfig.for_model(family, text_config=config.to_dict(), vision_config=vision, **images)
-    return AutoModelForImageTextToText.from_config(config).eval()
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    if family == "gemma3":  # it starts at 0, which would hide the image
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
+    return model
+
+
+def with_image(family, count):
+    """The inputs of `count` tokens, with an image after the second."""
+    x = tokens(count)
+    x[:, 2 : 18 if family == "llava" else 6] = IMAGE
+    types = (x == IMAGE).long()
+    pixels = torch.randn(16, 24, generator=torch.Generator().manual_seed(0))
+    if family == "qwen3_vl":
+        grid = torch.tensor([[1, 4, 4]])
+        return {"input_ids": x, "pixel_values": pixels, "image_grid_thw": grid, "mm_token_type_ids": types}
+    inputs = {"input_ids": x, "pixel_values": pixels[:8].view(1, 3, 8, 8)}
+    return inputs | ({"vision_feature_layer": -1} if family == "llava" else {"token_type_ids": types})
 
 
 def tokens(count, rows=1):

@@ -89,14 +89,21 @@ def _mask(
         raise UnsupportedError(
             "its mask is neither causal nor a sliding window. Gaps in position_ids are read as document boundaries."
         )
-    return LayerMask(positions_of(real)[:, kv_offset:], local_size or 0, chunked).pack()
+    if len(slots) > 1:
+        sees_next = mask_function(rows, torch.zeros_like(rows[:1]), slots[None, :-1, None], slots[None, 1:, None])
+        if sees_next.any():
+            raise UnsupportedError(
+                "this model lets an image's tokens see later ones, and this extension is causal. "
+                'With images, use a scaling such as "yarn".'
+            )
+    return LayerMask(positions_of(real)[:, kv_offset:], local_size or 0, chunked, len(slots)).pack()
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **others: Any) -> tuple[Tensor, None]:
     """Compute one layer's attention, as a function of transformers' attention interface."""
     if others.get("dropout"):
         raise UnsupportedError("the model is in training mode with attention dropout; call model.eval()")
-    if not isinstance(attention_mask, Tensor) or attention_mask.dtype != torch.int64 or attention_mask.shape[2] != 2:
+    if not LayerMask.is_packed(attention_mask):
         raise UnsupportedError("attention got a custom mask; only a (batch, tokens) attention_mask is supported")
     override: AttentionOverride = getattr(module, _ATTRIBUTE)
     return override.attend(module, q, k, v, attention_mask, others).transpose(1, 2).contiguous(), None

@@ -235,8 +235,6 @@ def changed_config(config: Any, changes: dict[str, Any]) -> Any:
 
 
 def _rope(method: ExtensionMethod, rotary: RotaryModule, config: Any) -> dict[str, Any]:
-    if rotary.parameters.get("mscale_all_dim"):
-        raise UnsupportedError("this model's attention takes its scale from the RoPE settings too")
     for entry in filter(None, [rotary.entry(method), rotary.longrope_entry(method)]):
         changes = rope_changes(config, entry)
         # A config class may refuse or rename a scaling as it is loaded. Phi-3 knows only LongRoPE.

@@ -24,6 +24,8 @@ class ExtensionMethod:
     log_n: ClassVar[bool] = False
     depends_on_length: ClassVar[bool] = False
     """The settings serve only up to the target length."""
+    on_top_of: str | None = None
+    """The model's own scaling, where it decides what the method does. A probe names its measurements by it."""
 
     def __init__(self, config: Spec, trained: int, length: int) -> None:
         self.trained = trained
@@ -107,6 +109,8 @@ class LinearExtension(ExtensionMethod):
         return self.config.factor == 1
 
     def rope_parameters(self, stock: dict[str, Any], channels: int) -> dict[str, Any] | None:
+        if stock["rope_type"] == "proportional":
+            return stock | {"factor": stock.get("factor", 1) * self.config.factor}
         if stock["rope_type"] not in ("default", "linear"):
             return None
         own = stock["factor"] if stock["rope_type"] == "linear" else 1
@@ -119,7 +123,7 @@ class NtkExtension(LinearExtension):
     kind = "ntk"
 
     def rope_parameters(self, stock: dict[str, Any], channels: int) -> dict[str, Any] | None:
-        if stock["rope_type"] not in ("default", "linear"):
+        if stock["rope_type"] not in ("default", "linear", "proportional"):
             return None
         return stock | {"rope_theta": stock["rope_theta"] * self.config.factor ** (channels / max(channels - 2, 1))}
 

@@ -36,17 +36,26 @@ class LayerMask(NamedTuple):
     reach: int
     """The size of the layer's own window or chunk, or 0."""
     chunked: bool
+    new: int
+    """How many of the keys come from this pass. A layer may have fewer queries than that."""
 
     def pack(self) -> Tensor:
-        """Write the mask as (batch, 1, 2, keys), since transformers hands on any 4-D tensor untouched."""
+        """Write the mask as (batch, 3, 1, keys).
+
+        transformers hands on any 4-D tensor, but may keep only its last queries, as Gemma 4 does.
+        """
         reach = torch.full_like(self.positions, -self.reach if self.chunked else self.reach)
-        return torch.stack([self.positions, reach], 1)[:, None]
+        return torch.stack([self.positions, reach, torch.full_like(reach, self.new)], 1)[:, :, None]
+
+    @staticmethod
+    def is_packed(mask: Any) -> bool:
+        return isinstance(mask, Tensor) and mask.dtype == torch.int64 and mask.shape[1:3] == (3, 1)
 
     @staticmethod
     def unpack(mask: Tensor) -> "LayerMask":
         mask = mask.cpu()
-        reach = int(mask[0, 0, 1, 0])
-        return LayerMask(mask[:, 0, 0], abs(reach), chunked=reach < 0)
+        reach = int(mask[0, 1, 0, 0])
+        return LayerMask(mask[:, 0, 0], abs(reach), chunked=reach < 0, new=int(mask[0, 2, 0, 0]))
 
 
 class OwnRotation(NamedTuple):
@@ -118,7 +127,7 @@ class AttentionOverride:
     def _plan(self, mask: LayerMask, held: int, q: Tensor) -> _Call:
         positions = mask.positions
         if held < positions.shape[1]:  # the cache is bounded
-            past, new = positions.tensor_split([-q.shape[2]], 1)
+            past, new = positions.tensor_split([-mask.new], 1)
             positions = torch.cat([past[:, needed_slots(self.pattern, past)], new], 1)
             if positions.shape[1] != held:
                 raise UnsupportedError("this cache does not hold the tokens that attention_mask covers")

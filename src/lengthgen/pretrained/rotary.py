@@ -1,10 +1,12 @@
 """A model's rotary module: reading its frequencies, and giving it others."""
 
 import copy
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from lengthgen.attention import Shape, Tile
 from lengthgen.encodings.rope import Rotation
 from lengthgen.encodings.rope_scaling import SCALINGS
 from lengthgen.errors import describe
-from lengthgen.pretrained.methods import ExtensionMethod
+from lengthgen.pretrained.methods import ExtensionMethod, YarnExtension
 from lengthgen.pretrained.model_info import (
     GLOBAL,
     UnsupportedError,
@@ -24,6 +26,7 @@ from lengthgen.pretrained.model_info import (
 )
 
 Pairing = Literal["adjacent", "halves"]
+_GEOMETRY_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 def rope_changes(config: Any, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +34,7 @@ def rope_changes(config: Any, parameters: dict[str, Any]) -> dict[str, Any]:
     if has_local_rope(config):
         parameters = config.rope_parameters | {GLOBAL: parameters}
     changes = {"rope_parameters": parameters}
-    if getattr(config, "head_dim", 1) is None:  # transformers' scalings take this None for a size
+    if vars(config).get("head_dim", 1) is None:  # transformers' scalings take this None for a size
         changes["head_dim"] = config.hidden_size // config.num_attention_heads
     return copy.deepcopy(changes)
 
@@ -55,6 +58,7 @@ class RotaryModule:
         if len(found) != 1:
             raise UnsupportedError("it has no single rotary module (RoPE) that serves all layers")
         self.module = found[0]
+        self._decoder = decoder
         self.channels = 2 * len(self._frequencies(self._fresh(1))[0])
         self.parameters = global_rope(self.module.config)
         if "rope_theta" not in self.parameters:
@@ -84,18 +88,24 @@ class RotaryModule:
         """The `rope_parameters` that apply a method, if one of transformers' named scalings does."""
         return method.rope_parameters(self.parameters, self.channels)
 
-    def longrope_entry(self, method: ExtensionMethod) -> dict[str, Any]:
-        """The `rope_parameters` that apply a method as LongRoPE, whose divisor per frequency can hold any scaling."""
+    def longrope_entry(self, method: ExtensionMethod) -> dict[str, Any] | None:
+        """The `rope_parameters` that apply a method as LongRoPE, which has a divisor for each frequency.
+
+        It cannot hold frequencies of 0, nor the settings from which some attention layers take their scale.
+        """
+        if self.parameters["rope_type"] == "proportional" or self.parameters.get("mscale_all_dim"):
+            return None
         rates, gain = self._frequencies(self._scaled(method))
         plain = self.parameters["rope_theta"] ** -(torch.arange(0, self.channels, 2).double() / self.channels)
-        kept = {key: self.parameters[key] for key in ("rope_theta", "partial_rotary_factor") if key in self.parameters}
+        divisors = (plain / rates).tolist()
+        kept = {key: self.parameters[key] for key in _GEOMETRY_KEYS if key in self.parameters}
         return kept | {
             "rope_type": "longrope",
             "factor": method.length / method.trained,
             "original_max_position_embeddings": method.trained,
             "attention_factor": gain,
-            "short_factor": (plain / rates).tolist(),
-            "long_factor": (plain / rates).tolist(),
+            "short_factor": divisors,
+            "long_factor": divisors,
         }
 
     def _scaled(self, method: ExtensionMethod) -> Any:
@@ -107,16 +117,38 @@ class RotaryModule:
             return self._fresh(method.length, **changes, max_position_embeddings=method.trained)
         module = self._fresh(method.trained)
         table = method.scaling()
-        if table is not None:
+        if table is None:
+            return module
+        rates, gain = self._frequencies(module)
+        if isinstance(method, YarnExtension):
+            rates, further_gain = _yarn_by_turns(rates, method)
+        else:
             scaling = SCALINGS.choose(table).build(self.channels, self.parameters["rope_theta"])
-            rates, gain = self._frequencies(module)
             rates, further_gain = scaling.apply(rates, None)
-            setattr(module, f"{self._prefix}inv_freq", rates.float())
-            setattr(module, f"{self._prefix}attention_scaling", gain * float(further_gain))
+        setattr(module, f"{self._prefix}inv_freq", rates.float())
+        setattr(module, f"{self._prefix}attention_scaling", gain * float(further_gain))
         return module
 
     def scale(self, method: ExtensionMethod, undo: ExitStack) -> None:
-        self._replace_output(partial(_run_instead, self._scaled(method)), undo)
+        scaled = self._scaled(method)
+        self._replace_output(partial(_run_instead, scaled), undo)
+        if self.parameters.get("mscale_all_dim"):
+            self._rescale_attention(scaled.config, undo)
+
+    def _rescale_attention(self, config: Any, undo: ExitStack) -> None:
+        """Give each attention layer the softmax scale that it has when built with this config.
+
+        DeepSeek's layers derive it from YaRN's factor. Ministral 3 has the same keys, and its layers do not.
+        """
+        for layer in self._decoder.modules():
+            if not isinstance(getattr(layer, "scaling", None), float) or not hasattr(layer, "layer_idx"):
+                continue
+            try:
+                with torch.device("meta"):
+                    rebuilt = type(layer)(config, layer.layer_idx)
+            except Exception as error:
+                raise UnsupportedError(f"its attention layers are of an unknown kind ({describe(error)})") from error
+            undo.enter_context(patch.object(layer, "scaling", rebuilt.scaling))
 
     def fill(self, cos: float, undo: ExitStack) -> None:
         """Make the module return this cosine and a sine of 0. With 1, attention and the cache get unrotated inputs."""
@@ -136,6 +168,18 @@ class RotaryModule:
         return _ModelRotation(config, shape, *self._frequencies(self._fresh(length)))
 
 
+def _yarn_by_turns(rates: Tensor, method: YarnExtension) -> tuple[Tensor, Tensor | float]:
+    """YaRN's frequencies and gain, for a model whose own scaling has moved its frequencies.
+
+    transformers finds the ramp from the base alone. Here it follows the turns that each pair really makes.
+    """
+    options = method.config
+    turns = method.trained * rates / math.tau
+    ramp = math.log(options.beta_fast / options.beta_slow) or 1e-3
+    share = ((options.beta_fast / turns).log() / ramp).clamp(0, 1)
+    return rates * (1 - share + share / options.factor), 1 + 0.1 * math.log(options.factor)
+
+
 # Hooks are partial functions and not closures, so that a deep copy of a model has its own.
 
 
@@ -149,6 +193,12 @@ def _run_instead(module: Any, arguments: Any, keywords: Any, _: Any) -> Any:
 
 
 def _filled(cos: float, arguments: Any, keywords: Any, output: Any) -> Any:
+    positions = arguments[1] if len(arguments) > 1 else keywords.get("position_ids")
+    if isinstance(positions, Tensor) and positions.ndim == 3 and (positions != positions[:1]).any():
+        raise UnsupportedError(
+            "this model gives an image positions by row and column, and this extension counts tokens. "
+            'With images, use a scaling such as "yarn".'
+        )
     if isinstance(output, Tensor):  # complex, as in Llama 4
         return torch.full_like(output, cos)
     return torch.full_like(output[0], cos), torch.zeros_like(output[1])

@@ -30,6 +30,7 @@ from lengthgen.pretrained.rotary import Pairing, RotaryModule
 
 _TOKENS = 24
 _PAIRINGS: tuple[Pairing, ...] = ("halves", "adjacent")
+_Change = Callable[[ExitStack], object]
 
 
 def centred(logits: Tensor) -> Tensor:
@@ -72,21 +73,45 @@ class SelfCheck:
         table = model.get_input_embeddings().weight
         count = min(_TOKENS, claimed_length(model.config) or _TOKENS)
         tokens = torch.randint(min(len(table), 1000), (1, count), generator=torch.Generator().manual_seed(0))
-        self.tokens = tokens.to(table.device)
-        coarse = table.element_size() < 4 or torch.is_autocast_enabled(table.device.type)
+        # Offloaded weights lie on the meta device, and accelerate moves the inputs to where they are needed.
+        self.tokens = tokens if table.is_meta else tokens.to(table.device)
+        coarse = table.element_size() < 4 or torch.is_autocast_enabled(self.tokens.device.type)
         self.tolerance = 0.15 if coarse else 2e-3
 
-    def _logits(self, change: Callable[[ExitStack], object] | None = None, tokens: Tensor | None = None) -> Tensor:
+    @contextmanager
+    def _trial(self, change: _Change | None) -> Iterator[None]:
+        """Keep a change in force, and turn any failure of the model into a refusal."""
         with ExitStack() as undo, _evaluating(self.model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             try:
                 if change is not None:
                     change(undo)
-                logits = self.model(input_ids=self.tokens if tokens is None else tokens, use_cache=False).logits
+                yield
             except UnsupportedError:
                 raise
             except Exception as error:
                 raise UnsupportedError(f"a trial pass failed with {describe(error)}") from error
-        return centred(logits)
+
+    def _logits(self, change: _Change | None = None, tokens: Tensor | None = None) -> Tensor:
+        with self._trial(change):
+            return centred(self.model(input_ids=self.tokens if tokens is None else tokens, use_cache=False).logits)
+
+    def _decoded(self, change: _Change | None = None) -> Tensor:
+        """The last logits, found as `generate` finds them: the prompt fills a cache, and one token follows."""
+        *prompt, last = self.tokens[0].tolist()
+        with self._trial(change):
+            _, cache = self.step(prompt, None)
+            return centred(self.step([last], cache)[0])
+
+    @cached_property
+    def _decodes(self) -> bool:
+        """Whether the stock model gives its own logits through `step`. If not, a change cannot be blamed."""
+        with suppress(UnsupportedError):
+            return self._agree(self._decoded(), self.stock[0, -1])
+        return False
+
+    def _require_decoding(self, change: _Change, wanted: Tensor) -> None:
+        if self._decodes:
+            self._require(self._decoded(change), wanted[0, -1], "decoding from its cache")
 
     def _agree(self, found: Tensor, wanted: Tensor) -> bool:
         return found.shape == wanted.shape and bool((found - wanted).norm() <= self.tolerance * wanted.norm())
@@ -159,8 +184,9 @@ class SelfCheck:
 
         size = self.stock.shape[1] // 2
         wanted = torch.cat([self._logits(tokens=half) for half in self.tokens[:, -2 * size :].chunk(2, 1)], 1)
-        found = self._logits(partial(truncate, self.body, size, 0))[:, -2 * size :]
-        self._require(found, wanted, "reading a long input in pieces")
+        change = partial(truncate, self.body, size, 0)
+        self._require(self._logits(change)[:, -2 * size :], wanted, "reading a long input in pieces")
+        self._require_decoding(change, wanted)
         return self.body
 
     @cached_property
@@ -215,5 +241,7 @@ class SelfCheck:
             rotation = OwnRotation(rotary, pairing, frozenset(finder.layers))
             logits, scores = self._routed(rotation)
             if self._agree(logits, self.stock) and all(map(self._agree, scores, stock_scores)):
+                override = AttentionOverride(rotation=rotation, trained=self.tokens.shape[1])
+                self._require_decoding(partial(self.connect, override), self.stock)
                 return rotation
         raise UnsupportedError("its layers do not all rotate queries and keys in a way that lengthgen knows")

@@ -12,20 +12,33 @@ from transformers.cache_utils import DynamicLayer
 
 from lengthgen.pretrained.model_info import CACHE_KEYS, UnsupportedError, cache_among
 
-_POSITIONAL = ("input_ids", "attention_mask", "position_ids", "inputs_embeds", "cache_position", "token_type_ids")
+_POSITIONAL = ("input_ids", "attention_mask", "position_ids", "inputs_embeds", "cache_position", "logits_to_keep")
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _OF_WHOLE_INPUTS = ("output_attentions", "output_hidden_states")
 
 
-class _EmbeddingCacheLayer(DynamicLayer):
-    """Holds the input embeddings as one more layer of the cache, so that beam search reorders them too.
+class _InputCacheLayer(DynamicLayer):
+    """Holds the inputs as one more layer of the cache, so that beam search reorders them too.
 
     Once the input is too long, every token's keys change at each step. The cache then holds this layer alone.
+    Token IDs are not embedded unless they must be, since some models, such as Gemma 4, read the IDs in every layer.
     """
 
     outgrown = False
+    lost: str | None = None
+    """An argument of an earlier pass that these inputs do not hold, such as an image."""
 
-    def add(self, embeddings: Tensor) -> Tensor:
-        return self.update(embeddings[:, None], embeddings[:, None, :, :1])[0][:, 0]
+    keys: Tensor
+    values: Tensor
+
+    def add(self, new: Tensor, embed: Any) -> Tensor:
+        """Append IDs of shape (batch, tokens, 1), or embeddings, and return all inputs in one of those forms."""
+        if self.get_seq_length() and self.keys.is_floating_point() != new.is_floating_point():
+            if new.is_floating_point():
+                self.keys = embed(self.keys[..., 0])
+            else:
+                new = embed(new[..., 0])
+        return self.update(new[:, None], new[:, None, :, :1])[0][:, 0]
 
     def crop(self, tokens: int) -> None:
         if self.outgrown:
@@ -43,30 +56,43 @@ def truncate(body: Any, size: int, first: int, undo: ExitStack) -> None:
 
 
 def _forward(body: Any, original: Any, size: int, first: int, input_ids: Tensor | None = None, **given: Any) -> Any:
-    new = given.get("inputs_embeds") if input_ids is None else body.get_input_embeddings()(input_ids)
+    new = given.get("inputs_embeds") if input_ids is None else input_ids[..., None]
     assert new is not None
+    embed = body.get_input_embeddings()
     cache = cache_among(given.values())
-    inputs = _embedding_layer(cache)
+    inputs = _input_layer(cache)
     total = inputs.get_seq_length() + new.shape[1]
+    rest = {key: value for key, value in given.items() if key not in (*_POSITIONAL, *_TOKEN_TYPES, *CACHE_KEYS)}
+    inputs.lost = inputs.lost or next((key for key, value in rest.items() if _holds_tensor(value)), None)
     if not inputs.outgrown and total <= size:
         output = original(input_ids=input_ids, **given)
         cache = cache_among(output.values())
         if cache is not None:
-            inputs.add(new)
+            inputs.add(new, embed)
             if inputs not in cache.layers:
                 cache.layers.append(inputs)
         return output
 
-    rest = {key: value for key, value in given.items() if key not in (*_POSITIONAL, *CACHE_KEYS)}
+    if inputs.lost:
+        raise UnsupportedError(f'"truncate" reads this input in pieces, so it cannot take {inputs.lost}')
     real = _real_tokens(given, rest, (len(new), total), new.device)
     inputs.outgrown = True
-    output = _read_pieces(original, rest | {"use_cache": False}, inputs.add(new), real, new.shape[1], size, first)
+    whole = inputs.add(new, embed)
+    output = _read_pieces(original, rest | {"use_cache": False}, whole, real, new.shape[1], size, first)
     if cache is None and given.get("use_cache") is not False:
         cache = DynamicCache()
     if cache is not None:
         cache.layers = [inputs]
         output[next(key for key in CACHE_KEYS if key in output.__dataclass_fields__)] = cache
     return output
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_tensor, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tensor, value))
+    return isinstance(value, Tensor)
 
 
 def _real_tokens(given: dict[str, Any], rest: dict[str, Any], shape: tuple[int, int], device: torch.device) -> Tensor:
@@ -80,8 +106,8 @@ def _real_tokens(given: dict[str, Any], rest: dict[str, Any], shape: tuple[int, 
         new = real[:, -positions.shape[-1] :]
         if ((positions.diff() != 1) & new[:, 1:] & new[:, :-1]).any():
             raise UnsupportedError('"truncate" cannot cut packed documents, or any input whose position_ids have gaps')
-    for key, value in rest.items():
-        if isinstance(value, Tensor) or (value and key in _OF_WHOLE_INPUTS):
+    for key in _OF_WHOLE_INPUTS:
+        if rest.get(key):
             raise UnsupportedError(f'"truncate" reads this input in pieces, so it cannot take {key}')
     return real
 
@@ -98,7 +124,9 @@ def _read_pieces(forward: Any, options: Any, whole: Tensor, real: Tensor, count:
             asked = piece >= start
             if not asked.any():
                 continue
-            output = forward(inputs_embeds=whole[row : row + 1, piece], **options)
+            part = whole[row : row + 1, piece]
+            inputs = {"inputs_embeds": part} if part.is_floating_point() else {"input_ids": part[..., 0]}
+            output = forward(**inputs, **options)
             found = output.last_hidden_state[0, asked]
             if features is None:
                 features = found.new_zeros((len(whole), count, found.shape[-1]))
@@ -109,13 +137,13 @@ def _read_pieces(forward: Any, options: Any, whole: Tensor, real: Tensor, count:
     return output
 
 
-def _embedding_layer(cache: Any) -> _EmbeddingCacheLayer:
+def _input_layer(cache: Any) -> _InputCacheLayer:
     if cache is None:
-        return _EmbeddingCacheLayer()
+        return _InputCacheLayer()
     if not isinstance(cache, DynamicCache):
         raise UnsupportedError(f'"truncate" works with the default DynamicCache, not a {type(cache).__name__}')
-    if cache.layers and isinstance(cache.layers[-1], _EmbeddingCacheLayer):
+    if cache.layers and isinstance(cache.layers[-1], _InputCacheLayer):
         return cache.layers[-1]
     if cache.get_seq_length():
         raise UnsupportedError('this cache was filled before "truncate" was applied. Start a new one.')
-    return _EmbeddingCacheLayer()
+    return _InputCacheLayer()

@@ -15,7 +15,7 @@ from lengthgen.errors import InputError, require_extra, suggest, under
 from lengthgen.pretrained.extension import redundancy, require_applicable
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.methods import EXTENSIONS, ExtensionMethod
-from lengthgen.pretrained.model_info import UnsupportedError, causal_model, claimed_length, table_rows
+from lengthgen.pretrained.model_info import UnsupportedError, causal_model, claimed_length, global_rope, table_rows
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe.options import ProbeOptions
 from lengthgen.probe.passages import PassageSelection, select
@@ -237,7 +237,11 @@ class ProbePlan:
                     choice = EXTENSIONS.choose({"kind": name} | recorded)
             if name == "truncate" and "first" not in choice.config.model_fields_set:
                 choice = replace(choice, config=choice.config.model_copy(update={"first": len(self.bos)}))
-            return choice.build(self.trained, self.longest)
+            method = choice.build(self.trained, self.longest)
+            own_scaling = global_rope(self.config).get("rope_type", "default")
+            if name == "yarn" and own_scaling != "default":
+                method.on_top_of = own_scaling
+            return method
 
     def _split_passages(self, selection: PassageSelection) -> None:
         options = self.options

@@ -71,6 +71,8 @@ class Measure:
 
 def settings_of(measure: str, method: ExtensionMethod, **inputs: object) -> Settings:
     """The settings that name a measurement of a method on some inputs."""
+    if method.on_top_of:
+        inputs["on_top_of"] = method.on_top_of
     return {
         "measure": measure,
         "method": built_in_kind(method),

@@ -44,6 +44,14 @@ def test_a_rare_case_is_not_taken_for_a_mistake(task):
     assert find(draw(task, 4000)).exceptions == []
 
 
+@pytest.mark.parametrize(("count", "seed"), [(1000, 0), (1000, 4), (3000, 1)])
+def test_one_short_answer_is_neither_a_mistake_nor_worth_a_tap(count, seed):
+    found = find([*draw(rules.predecessor, count, seed=seed), ("10", "9")])
+    assert (len(found.rule.alignment.taps), found.exceptions) == (3, [])
+    numbers = [*range(1, 1200), 10**40, 11 * 10**40]
+    assert [follow(found.rule, str(number)) for number in numbers] == [str(number - 1) for number in numbers]
+
+
 def test_a_rule_that_the_longest_pairs_break_is_none():
     pairs = [
         *draw(rules.reverse, 4000, longest=8),

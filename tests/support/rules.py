@@ -83,6 +83,12 @@ def half(rng, length):
     return str(number), f"{number // 2}.{5 * (number % 2)}"
 
 
+def predecessor(rng, length):
+    """Only a power of 10 has an answer that is shorter than its prompt."""
+    number = rng.randrange(10 ** (length - 1), 10**length)
+    return str(number), str(number - 1)
+
+
 def swap_ends(prompt):
     return prompt[-1] + prompt[1:-1] + prompt[0]
 

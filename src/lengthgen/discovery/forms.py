@@ -78,8 +78,9 @@ def _padded_forms(cases: Sequence[Case], plain: AnswerForm) -> list[AnswerForm]:
     """Pad on either side, with the two most common characters that hardly any answer has on that side."""
     texts = [case.written(plain) for case in cases]
     overhangs = [len(text) - case.length for text, case in zip(texts, cases, strict=True)]
-    low, high = np.quantile(overhangs, [NOISE / 4, 1 - NOISE], method="nearest").tolist()
-    extras = [extra for extra in dict.fromkeys([0, min(high, SHORT + 1)]) if extra > low]
+    high = int(np.quantile(overhangs, 1 - NOISE, method="nearest"))
+    # One short answer is reason enough to try padding: of all n → n − 1, only the powers of 10 need it.
+    extras = [extra for extra in dict.fromkeys([0, min(high, SHORT + 1)]) if extra > min(overhangs)]
     keeps_one = texts.count("") <= len(texts) // 1000
     shortest = 2 if keeps_one else 1  # a lone 0 does not stand in the way of padding with 0
     characters = Counter("".join(texts))

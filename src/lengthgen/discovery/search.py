@@ -220,10 +220,11 @@ class Search:
             expanded |= fresh
             for candidate in fresh:
                 self._score(candidate.form, self._moves(candidate.taps))
+        fitting = self._simplest_fitting(strict)
         ranked = _cheapest(self.scores, _CONFLICT_WEIGHTS[-1])
         nearest = next((each for each in ranked if self.scores[each].errors), ranked[0])
         exact = min((len(each.taps) for each in ranked if not self.scores[each].errors), default=MOST_TAPS + 1)
-        return Alignments(self._fitting(strict), self._alignment(nearest), exact)
+        return Alignments(fitting, self._alignment(nearest), exact)
 
     def _score(self, form: int, sets: Iterable[_Taps]) -> None:
         for taps in sets:
@@ -270,7 +271,23 @@ class Search:
             earlier = {replace(tap, offset=tap.offset - back) for tap in taps if tap.moves and tap.field != ANSWER}
             yield taps | {Tap(ANSWER, -back), *(tap for tap in earlier if tap.offset >= -REACH)}
 
-    def _fitting(self, strict: bool) -> Alignment | None:
+    def _simplest_fitting(self, strict: bool) -> Alignment | None:
+        """The fitting alignment, once its taps have been tried in every form, both whole and without each one.
+
+        The beam may never have scored those, and a needless tap splits the table into contexts that few pairs show.
+        """
+        tried: set[_Taps] = set()
+        while True:
+            chosen = self._fitting(strict)
+            if chosen is None:
+                return None
+            if chosen.taps in tried:
+                return self._alignment(chosen)
+            tried.add(chosen.taps)
+            for form in range(len(self.forms)):
+                self._score(form, [chosen.taps, *(chosen.taps - {tap} for tap in chosen.taps)])
+
+    def _fitting(self, strict: bool) -> _Candidate | None:
         """Take the smallest table that nearly all pairs fit, unless a larger one explains the others.
 
         A larger table hides wrong pairs in contexts of their own. It explains a pair only if other pairs agree with it.
@@ -286,10 +303,12 @@ class Search:
             found = self.answers[candidate.form].verdicts(candidate.taps)
             if copies[found.wrong].sum() <= allowed and (chosen is None or self._explains(candidate, found, *chosen)):
                 chosen = candidate, found
-        return None if chosen is None else self._alignment(chosen[0])
+        return None if chosen is None else chosen[0]
 
     def _explains(self, candidate: _Candidate, found: _Verdicts, earlier: _Candidate, before: _Verdicts) -> bool:
         """Whether a candidate confirms a quarter of the characters, or in another form the pairs, that were wrong."""
+        if candidate.taps == earlier.taps:  # with no further tap to hide a pair behind, it is enough that more fit
+            return bool(found.wrong.sum() < before.wrong.sum())
         if candidate.form == earlier.form:
             wrong = before.wrong_characters
             confirmed = found.confirmed_characters

@@ -2,15 +2,20 @@
 
 import random
 import shutil
+import warnings
+from itertools import product
 
 import pytest
 
 import lengthgen as lg
+from lengthgen.data.pair_files import Fields
+from lengthgen.discovery.study import prepare
 from lengthgen.tasks.rule import RuleFile
 from tests.support import rules
 from tests.support.commands import command, snapshot
 from tests.support.rules import draw, write_pairs
 from tests.support.studies import csv_rows
+from tests.support.tasks import make_task
 
 pytestmark = [pytest.mark.usefixtures("blank_figures"), pytest.mark.xdist_group("discover")]
 
@@ -53,8 +58,35 @@ def test_solve_takes_and_gives_the_users_spelling(folder):
     (folder / "pairs.jsonl").unlink()
     model, rng = lg.load(folder / RUN), random.Random(1)
     pairs = [rules.quotient(rng, length) for length in (1, 2, 7, 300)] + [("1 / 3", "0"), (" 30/2\n", "12")]
-    assert [model.solve(prompt) for prompt, _ in pairs] == [answer for _, answer in pairs]
-    assert command("solve", folder / RUN, "3210 / 2") == (0, "1302\n", "")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This is a guess.* contradict")
+        assert [model.solve(prompt) for prompt, _ in pairs] == [answer for _, answer in pairs]
+    assert command("solve", folder / RUN, "3210 / 3") == (0, "1030\n", "")
+
+
+def test_an_answer_that_a_pair_contradicts_is_a_guess(first):
+    code, out, err = command("solve", first[0] / RUN, "3210 / 2")
+    assert (code, out, "a context that some pairs contradict" in err) == (1, "1302\n", True)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_rule_is_right_wherever_it_does_not_guess(tmp_path, seed):
+    file = write_pairs(tmp_path / "pairs.jsonl", draw(rules.swap_ie, 3000, seed=seed))
+    prepare(file, tmp_path / "out", Fields("prompt", "answer"), None, ())
+    task = make_task("rule", path="rule.json", train_length=9)
+    task.prepare(tmp_path / "out", tmp_path / "cache")
+    words = ["".join(letters) for letters in product("aeitx", repeat=3)] + ["iee", "iie", "ieie"]
+    words += [prompt for prompt, _ in draw(rules.swap_ie, 2000, seed=9)]
+    sure = [word for word in words if not task.rule.why_guessed((word,), task.doubts)]
+    assert len(sure) > 200
+    assert [rules.follow(task.rule, word) for word in sure] == [word.replace("ie", "ei") for word in sure]
+
+
+def test_a_context_that_one_pair_shows_is_a_guess(tmp_path):
+    write_pairs(tmp_path / "pairs.jsonl", [*draw(rules.reverse, 100), ("azb", "bya")])
+    assert discover(tmp_path, "train.steps=1").code == 0
+    assert "a context that only one pair showed" in command("solve", tmp_path / RUN, "cz").err
+    assert "guess" not in command("solve", tmp_path / RUN, "cd").err
 
 
 @pytest.mark.parametrize(
@@ -71,14 +103,18 @@ def test_an_answer_beyond_the_rules_table_is_called_a_guess(tmp_path):
     assert discover(tmp_path, "train.steps=1").code == 0
     with pytest.warns(UserWarning, match="This is a guess"):
         lg.load(tmp_path / RUN).solve("101")
-    assert "This is a guess" in command("solve", tmp_path / RUN, "101").err
+    code, _, err = command("solve", tmp_path / RUN, "101")
+    assert (code, "This is a guess" in err) == (1, True)
 
 
 def test_a_model_that_has_not_learned_the_rule_is_not_certified(tmp_path):
     write_pairs(tmp_path / "pairs.jsonl", draw(rules.reverse, 100))
     assert "to follow the found rule: 0 of 1" in discover(tmp_path, "train.steps=1").out
     assert command("certify", tmp_path / RUN).code == 1
-    assert "departs from the found rule, which gives edcba" in command("solve", tmp_path / RUN, "abcde").err
+    code, _, err = command("solve", tmp_path / RUN, "abcde")
+    assert (code, "departs from the found rule, which gives edcba" in err) == (1, True)
+    with pytest.warns(UserWarning, match="departs from the found rule"):
+        lg.load(tmp_path / RUN).solve("abcde")
 
 
 def test_a_spreadsheet_of_the_same_pairs_resumes_the_study(folder):

@@ -90,3 +90,20 @@ def test_autocast_and_inference_mode_change_no_result():
     wanted = model.certify(), model.diagnose(8, 2).resolution
     with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
         assert (model.certify(), model.diagnose(8, 2).resolution) == wanted
+
+
+def test_edited_weights_are_loaded_with_a_warning(finished, tmp_path, recwarn):
+    run = RunFolder(shutil.copytree(finished[0] / "out/runs/rope-seed0", tmp_path / "run"))
+    lg.load(run.path)
+    assert [str(each.message) for each in recwarn if each.category is UserWarning] == []
+    shutil.copy(finished[0] / "out/runs/rope-seed1" / run.weights.name, run.weights)
+    with pytest.warns(UserWarning, match="not the file that this run's training made"):
+        lg.load(run.path)
+
+
+def test_a_wrong_answer_fails_and_warns(finished):
+    run = finished[0] / "out/runs/rope-seed0"
+    code, out, _ = command("solve", run, "987654+876543")
+    assert (code, out == "1864197\n") == (1, False)
+    with pytest.warns(UserWarning, match="the right answer is 1864197"):
+        lg.load(run).solve("987654+876543")

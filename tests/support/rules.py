@@ -3,6 +3,7 @@
 import json
 import random
 from itertools import accumulate
+from string import ascii_lowercase
 
 import numpy as np
 
@@ -87,6 +88,10 @@ def predecessor(rng, length):
     """Only a power of 10 has an answer that is shorter than its prompt."""
     number = rng.randrange(10 ** (length - 1), 10**length)
     return str(number), str(number - 1)
+
+
+def swap_ie(rng, length):
+    return (text := word(rng, length, ascii_lowercase)), text.replace("ie", "ei")
 
 
 def swap_ends(prompt):

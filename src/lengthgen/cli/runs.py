@@ -70,8 +70,8 @@ def solve(
     method: OneMethod = None,
     device: Device = "cpu",
     trust_code: Trust = False,
-) -> None:
-    """Print a trained model's answer to a problem, by greedy decoding.
+) -> int:
+    """Print a trained model's answer to a problem, by greedy decoding. Exit 1 if it is wrong or a guess.
 
     Args:
         problem: Such as 653+49; - reads standard input.
@@ -100,12 +100,14 @@ def solve(
     if folder.has_other_weights():
         say(f"{folder.weights} is not the file that this run's training made.")
     model = stored.predictor(find_devices(device)[0])
-    answer, remark, _ = attempt(stored, model, text, progress if sys.stderr.isatty() else None)
+    answer, remark = attempt(stored, model, text, progress if sys.stderr.isatty() else None)
     if sys.stderr.isatty():
         print("\x1b[K", end="", file=sys.stderr, flush=True)
     print(answer)
     if remark:
         say(remark)
+        return 1
+    return 0
 
 
 def certify(run: Run, /, *, method: OneMethod = None, trust_code: Trust = False) -> int:

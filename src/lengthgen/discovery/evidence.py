@@ -19,6 +19,7 @@ NOISE = 0.02
 SHORT = 3
 """A field of at most this many characters stays short, if another is longer."""
 _MOST_TESTS = 500
+_MANY_COPIES = 5
 
 
 class Known(NamedTuple):
@@ -31,6 +32,11 @@ class Known(NamedTuple):
     @property
     def copies(self) -> int:
         return max(len(self.lines), 1)
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether so many lines hold the pair that it needs no other pair to agree with it."""
+        return self.copies >= _MANY_COPIES
 
 
 class Case(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse
 
 from lengthgen.discovery.evidence import Case, Evidence, Known
-from lengthgen.tasks.rule import BLANK, Alignment, Rule
+from lengthgen.tasks.rule import BLANK, Alignment, Doubts, Rule
 
 MOST_CONTEXTS = 200_000
 _MOST_ROWS = 3000
@@ -74,6 +74,25 @@ class Fit:
     """The same for the other contexts, in which some tap reads past the end of its text."""
     restored: tuple[float, float]
     """The share of new contexts of each kind that are inferred rightly."""
+    implied: frozenset[str]
+    """The shown contexts whose character also follows from similar rows."""
+
+    def doubts(self, has_oracle: bool) -> Doubts:
+        """Weigh each entry against all pairs, held-out ones included. An oracle has refuted those that break it."""
+        table = self.rule.table
+        support = Counter(self.implied)
+        contradicted = {}
+        for reading in read(self.evidence.all_cases, self.rule.alignment):
+            if not reading.breaks(table):
+                weight = 2 if reading.case.pair.is_repeated else 1
+                support.update(dict.fromkeys(reading.contexts, weight))
+            elif not has_oracle:
+                for context, character in reading.entries():
+                    if table.get(context, character) != character:
+                        contradicted[context] = table[context]
+        shown = self.rule.entries(self.rule.shown)
+        rare = {context: character for context, character in shown.items() if support[context] < 2}
+        return Doubts(_as_text(rare), _as_text(contradicted))
 
     def chance(self, length: float | None = None, inferring: bool = False) -> float:
         """The chance that an input meets a new context. Its length is by default like those of the pairs.
@@ -98,6 +117,8 @@ class _Completion(NamedTuple):
     """The known contexts for which similar rows have another character, with that character."""
     restored: tuple[float, float] = (0.0, 0.0)
     """The share of rare entries that came back right when they were left out: those with no blank, and the others."""
+    implied: frozenset[str] = frozenset()
+    """The known contexts for which similar rows have the same character."""
 
 
 def fit(evidence: Evidence, alignment: Alignment) -> Fit | None:
@@ -134,7 +155,17 @@ def fit(evidence: Evidence, alignment: Alignment) -> Fit | None:
 
     inner_counts = [count for context, count in counts.items() if BLANK not in context]
     end_counts = [count for context, count in counts.items() if BLANK in context]
-    return Fit(rule, evidence, readings, exceptions, fault_rate, inner_counts, end_counts, completion.restored)
+    return Fit(
+        rule,
+        evidence,
+        readings,
+        exceptions,
+        fault_rate,
+        inner_counts,
+        end_counts,
+        completion.restored,
+        completion.implied,
+    )
 
 
 def _tabulate(readings: list[Reading]) -> tuple[dict[str, str], Counter[str], _Completion]:
@@ -238,7 +269,8 @@ def _complete(table: dict[str, str], counts: list[int]) -> _Completion:
     is_inner = entries[left_out, :-1].all(1)
     # The half keeps each share under 1, since no sample shows that all entries come back.
     inner, at_ends = (float(restored[kind].sum() / (kind.sum() + 0.5)) for kind in (is_inner, ~is_inner))
-    return _Completion(_as_table(added), _as_table(disputed), (inner, at_ends))
+    implied = frozenset(_as_table(entries[predicted == entries[:, -1]]))
+    return _Completion(_as_table(added), _as_table(disputed), (inner, at_ends), implied)
 
 
 def _trials(entries: np.ndarray, left_out: np.ndarray) -> Iterator[tuple[float, np.ndarray, _Matrix]]:

@@ -29,7 +29,6 @@ _BEAM = 2
 _ROUNDS = 10
 _CHARACTER_BITS = np.uint64(21)
 """Enough for any code point."""
-_MANY_COPIES = 5
 _Taps = frozenset[Tap]
 
 
@@ -65,7 +64,7 @@ class _Answers:
         self._pair = np.arange(len(cases)).repeat(sizes)
         self._place = np.arange(sizes.sum()) - self._starts[self._pair]
         self._unwritable = np.array([not case.is_writable(form) for case in cases])[self._pair]
-        self._repeated = np.array([case.pair.copies >= _MANY_COPIES for case in cases])[self._pair]
+        self._repeated = np.array([case.pair.is_repeated for case in cases])[self._pair]
 
         fields = zip(*(case.fields for case in cases), strict=True)
         self._texts = {field: _joined(texts) for field, texts in enumerate(fields)} | {ANSWER: _joined(written)}

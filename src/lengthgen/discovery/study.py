@@ -78,7 +78,7 @@ def prepare(file: Path, out: Path, fields: Fields, oracle: str | Function | None
             raise InputError(f"{out} already holds a {taken[0]}. Choose another --out.")
         pairs = gather(read_pairs(locate(str(file), Path()), fields, notices))
         found = find_rule(pairs, function)
-        stored = _rule_file(found)
+        stored = _rule_file(found, has_oracle=function is not None)
         _require_same(folder, stored)
         stored.write(out / RULE)
         write_bytes(out / TEXT, (_describe(found, stored.notes, brief=False) + "\n").encode())
@@ -87,8 +87,8 @@ def prepare(file: Path, out: Path, fields: Fields, oracle: str | Function | None
     return [_describe(found, stored.notes, brief=True), *notices]
 
 
-def _rule_file(found: Fit) -> RuleFile:
-    """Put a rule together with its tests and its notes."""
+def _rule_file(found: Fit, has_oracle: bool) -> RuleFile:
+    """Put a rule together with its tests, its notes and its doubts."""
     tests = {}
     for length, cases in found.evidence.tests.items():
         # No model could be scored on an answer that the rule's form cannot hold.
@@ -99,7 +99,7 @@ def _rule_file(found: Fit) -> RuleFile:
         raise InputError("too few pairs: none is left for a test")
     found.evidence.tests = tests
     pairs = {length: [(case.pair.prompt, case.pair.answer) for case in cases] for length, cases in tests.items()}
-    return RuleFile(found.rule, pairs, explanation.notes(found))
+    return RuleFile(found.rule, pairs, explanation.notes(found), found.doubts(has_oracle))
 
 
 def _require_same(folder: StudyFolder, wanted: RuleFile) -> None:

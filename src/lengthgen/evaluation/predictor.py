@@ -208,7 +208,6 @@ class Attempt(NamedTuple):
     answer: str
     remark: str = ""
     """A sentence on why it is wrong or may be."""
-    is_guess: bool = False
 
 
 class Solver(NamedTuple):

@@ -212,13 +212,15 @@ class RuleEvaluator(ExactMatchEvaluator):
         solver.require_room(2 * len(problem))
         fields = task.rule.fields_of(problem)
         answer = read_answer(task, solver.respond(task.frame(fields)))
+        remarks = []
+        weakness = task.rule.why_guessed(fields, task.doubts)
+        if weakness:
+            remarks.append(f"This is a guess: the prompt has {weakness}.")
         wanted = task.rule.write(fields)
-        if not wanted.ended:
-            return Attempt(answer, "This is a guess: the prompt has a context that no pair showed or implied.", True)
         ruled = task.answer(wanted.text)
-        if answer == ruled:
-            return Attempt(answer)
-        return Attempt(answer, f"The model departs from the found rule, which gives {shorten(ruled)}.")
+        if wanted.ended and answer != ruled:
+            remarks.append(f"The model departs from the found rule, which gives {shorten(ruled)}.")
+        return Attempt(answer, " ".join(remarks))
 
 
 def evaluator_for(task: DataSource) -> type[Evaluator]:

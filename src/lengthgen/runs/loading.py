@@ -54,10 +54,10 @@ class TrainedModel(nn.Module):
         return batch.tokens, batch.ids
 
     def solve(self, problem: str) -> str:
-        """The model's answer by greedy decoding, as a person would write it."""
+        """The model's answer by greedy decoding, as a person would write it. Warns if it is wrong or a guess."""
         with self._testing():
             found = attempt(self._stored, self._predictor, str(problem))
-        if found.is_guess:
+        if found.remark:
             warnings.warn(found.remark, stacklevel=2)
         return found.answer
 
@@ -121,4 +121,11 @@ def load(run: str | Path, *, method: str | None = None, device: str = "cpu", tru
         device: "cpu", "cuda", "cuda:N", "mps" or "auto".
         trust_code: Allow importing the user's classes that the run names.
     """
-    return TrainedModel(StoredRun(RunFolder.open(run), method, trust_code), find_devices(device)[0])
+    folder = RunFolder.open(run)
+    model = TrainedModel(StoredRun(folder, method, trust_code), find_devices(device)[0])
+    if folder.has_other_weights():
+        warnings.warn(
+            f"{folder.weights} is not the file that this run's training made, so the run's scores do not belong to it.",
+            stacklevel=2,
+        )
+    return model

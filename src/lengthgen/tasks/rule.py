@@ -157,6 +157,16 @@ class Writing(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Doubts:
+    """The entries of a rule that the pairs do not bear out. Each text is written as `Rule.shown` is."""
+
+    rare: str = ""
+    """The entries that rest on one pair alone."""
+    contradicted: str = ""
+    """The entries for whose context some pair has another character."""
+
+
+@dataclass(frozen=True)
 class Rule:
     """An alignment, with the character that follows each context."""
 
@@ -217,6 +227,22 @@ class Rule:
             written.append(character)
         return Writing("".join(written[start:-1]), ended=False)
 
+    def why_guessed(self, fields: Fields, doubts: Doubts) -> str:
+        """Name the weakest context that the answer to a prompt rests on. Empty if the pairs bear out all of them."""
+        written, ended = self.write(fields)
+        if not ended:
+            return "a context that no pair showed or implied"
+        contexts = set(self.alignment.contexts(fields, written))
+        reasons = {
+            "a context that some pairs contradict": doubts.contradicted,
+            "a context whose character was inferred from similar ones": self.inferred,
+            "a context that only one pair showed": doubts.rare,
+        }
+        for reason, text in reasons.items():
+            if not contexts.isdisjoint(self.entries(text)):
+                return reason
+        return ""
+
 
 @dataclass(frozen=True)
 class RuleFile:
@@ -226,6 +252,7 @@ class RuleFile:
     tests: Tests
     notes: list[str]
     """Sentences on the rule and on its tests, for the report."""
+    doubts: Doubts = Doubts()
 
     @staticmethod
     def read(file: Path) -> "RuleFile":

@@ -25,7 +25,7 @@ from lengthgen.store.files import digest, file_digest
 from lengthgen.store.records import dump_record, load_record
 from lengthgen.tasks.base import Sequences, Size
 from lengthgen.tasks.from_files import ARROW, CharacterTask
-from lengthgen.tasks.rule import ANSWER, BLANK, Fields, Rule, RuleFile, Tap, Tests
+from lengthgen.tasks.rule import ANSWER, BLANK, Doubts, Fields, Rule, RuleFile, Tap, Tests
 from lengthgen.tasks.structure import StencilContext
 from lengthgen.tasks.symbolic import Task
 
@@ -71,6 +71,7 @@ class RuleTask(CharacterTask):
     def reopen(self, record: Record, origin: Path, cache: Path) -> None:
         super().reopen(record, origin, cache)
         self.rule = load_record(Rule, record["rule"], origin / self.config.path)
+        self.doubts = load_record(Doubts, record.get("doubts", {}), origin / self.config.path)
 
     def _store(self, origin: Path, cache: Path, repairs: list[str]) -> Record:
         def write(folder: Path) -> Record:
@@ -85,6 +86,7 @@ class RuleTask(CharacterTask):
                 "symbols": "".join(sorted(symbols - {BLANK})),
                 "rule": dump_record(stored.rule),
                 "notes": stored.notes,
+                "doubts": dump_record(stored.doubts),
             }
 
         with under("path"):

@@ -6,8 +6,13 @@ import pytest
 from safetensors.torch import load_file
 
 import lengthgen as lg
+from lengthgen.report import score_tables
+from lengthgen.report.results import read_study_result
+from lengthgen.store.folders import StudyFolder
+from lengthgen.store.run_folder import RunFolder
 from lengthgen.training.step import Trainer
 from tests.support.commands import command, snapshot, write_study
+from tests.support.pinned import STORED
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -142,3 +147,24 @@ def test_a_source_in_the_same_study_is_checked_before_any_training(tmp_path, cha
     write_study(tmp_path, STUDY + LATER)
     code, _, err = run(tmp_path, "out", *changes)
     assert code == 2 and words in " ".join(err.split()) and not (tmp_path / "out").exists()
+
+
+def test_a_chain_of_runs_is_trained_to_the_longest_length_in_it(tmp_path):
+    chain = "".join(
+        f'[methods.{name}]\ntask.train_length = {length}\ntrain.start_from = "method:{source}"\n'
+        for name, length, source in (("b", 3, "a"), ("c", 2, "b"))
+    )
+    study = write_study(tmp_path, 'lengths = [6]\n[task]\nkind = "copy"\ntrain_length = 6\n[methods.a]\n' + chain)
+    lg.run(study, ["seeds=1"], out=tmp_path / "out")
+    methods = read_study_result(StudyFolder(tmp_path / "out")).methods
+    assert [row[1] for row in score_tables.verdicts(methods).rows] == ["6", "6", "6"]
+    last = methods[-1]
+    for cell in last.runs[0].scores.cells.values():
+        cell.metrics["exact_match"] = 1.0
+    assert last.outcome(last.runs[0]) == "learned"
+
+
+def test_a_start_that_was_stored_without_its_length_gets_it_from_its_note():
+    configs = [RunFolder(run).config() for run in (STORED / "format-1-tuned/out/runs").iterdir()]
+    starts = [config.start for config in configs if config.start]
+    assert starts and all(start.notes[0].endswith(f"up to {start.trained_to}") for start in starts)

@@ -120,11 +120,11 @@ def context_gains(methods: list[MethodResult]) -> Table:
     """Tabulate how each language model's loss on fixed targets changes past its training length."""
 
     def text(method: MethodResult, length: int) -> str:
-        change = _loss_change(method, length) if length > method.train_length else None
+        change = _loss_change(method, length) if length > method.trained_to else None
         return NOTHING if change is None else _interval_text(change, _millinats)
 
     methods = [method for method in methods if not method.bounded]
-    lengths = [length for length in lengths_of(methods) if any(length > method.train_length for method in methods)]
+    lengths = [length for length in lengths_of(methods) if any(length > method.trained_to for method in methods)]
     note = (
         "Loss on the fixed targets less that at the training length, in thousandths of a nat, as the mean over seeds. "
         "Below 0, the model gains from context that it was not trained on. The 95% interval allows for the seeds and, "
@@ -135,10 +135,11 @@ def context_gains(methods: list[MethodResult]) -> Table:
 
 def _loss_change(method: MethodResult, length: int) -> stats.Interval | None:
     """The change in loss from the training length to a longer one, in nats. None unless every seed has both."""
+    trained = max((each for each in method.lengths if each <= method.trained_to), default=method.train_length)
     pairs = []
     for run in method.counted:
         long = run.cell(length)
-        short = run.cell(method.train_length)
+        short = run.cell(trained)
         if long is None or short is None or method.metric not in long.metrics:
             return None
         pairs.append((long, short))

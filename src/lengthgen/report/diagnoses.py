@@ -188,7 +188,7 @@ def _longest_shared_length(methods: list[MethodResult]) -> int | None:
     """The longest length past training that all diagnosed methods have, if there are enough of them to rank."""
     diagnosed = []
     for method in methods:
-        lengths = {n for n in method.lengths if n > method.train_length and method.values(n, "resolution")}
+        lengths = {n for n in method.lengths if n > method.trained_to and method.values(n, "resolution")}
         if lengths:
             diagnosed.append(lengths)
     if len(diagnosed) < _FEWEST_METHODS:

@@ -78,6 +78,12 @@ class MethodResult:
         of_some_run = {length for run in runs for length, second in run.scores.cells if second is None}
         self.all_lengths = sorted({*self.lengths, *of_some_run})
 
+    @cached_property
+    def trained_to(self) -> int:
+        """The longest length that the weights were trained on, here or in a run that they started from."""
+        configs = [run.folder.sound_config() for run in self.runs] if self.record.spec.train.get("start_from") else []
+        return max([self.train_length, *(config.start.trained_to for config in configs if config and config.start)])
+
     @property
     def names(self) -> list[str]:
         """Every name that picks the method."""
@@ -149,12 +155,12 @@ class MethodResult:
         if reach is None:
             return NEVER_LEARNED
         if reach == self.lengths[-1]:
-            return GENERALIZES if reach > self.train_length else LEARNED
+            return GENERALIZES if reach > self.trained_to else LEARNED
         return OUT_OF_RANGE if self.out_of_range(self.lengths[self.lengths.index(reach) + 1]) else BREAKS
 
     def ranked(self) -> list[RunResult]:
         """The runs from worst to best, by their mean score past the training length. Nothing is selected on this."""
-        longer = [length for length in self.lengths if length > self.train_length] or self.lengths
+        longer = [length for length in self.lengths if length > self.trained_to] or self.lengths
         sign = 1 if self.bounded else -1
         return sorted(self.counted, key=lambda run: sign * sum(self.value(run, length) or 0 for length in longer))
 

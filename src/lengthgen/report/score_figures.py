@@ -30,7 +30,7 @@ def by_length(methods: list[MethodResult], name: str) -> RenderedFigure:
     """Plot the named metric of all methods on one axis."""
     metric = describe_metric(name)
     series = [_series(method, place, name) for place, method in enumerate(methods)]
-    trained = {method.train_length for method in methods}
+    trained = {method.trained_to for method in methods}
     figure = plots.by_length(series, trained, f"length ({methods[0].record.unit})", metric.label, metric.bounded)
     caption = f"{metric.label.capitalize()}, by length. Thin lines are seeds, and thick ones their median."
     return plots.finish(figure, name, caption)
@@ -45,7 +45,7 @@ def by_method(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     figure, grid = plots.panels([method.name for method in methods], sharex=True, sharey=True)
     for place, (axes, method) in enumerate(zip(grid, methods, strict=True)):
         plots.draw(axes, _series(method, place, metric))
-        plots.mark_training(axes, {method.train_length}, named=False)
+        plots.mark_training(axes, {method.trained_to}, named=False)
     plots.length_axis(grid[0], lengths_of(methods), most_ticks=4)
     plots.score_axis(grid[0], methods[0].bounded)
     plots.label(figure, f"length ({methods[0].record.unit})", METRICS[metric].label)
@@ -65,7 +65,7 @@ def by_position(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
                 series.append(Series(method.name, place, [medians], seeds))
                 break
     if series:
-        figure = plots.by_position(series, {method.train_length for method in methods})
+        figure = plots.by_position(series, {method.trained_to for method in methods})
         yield plots.finish(figure, "loss_by_position", "Loss by position in the longest test, in logarithmic bins.")
 
 

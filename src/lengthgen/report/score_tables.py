@@ -66,7 +66,7 @@ def _train_length(method: MethodResult, test: str) -> int:
     """The training length for a named test. A part of a mixture may have its own."""
     part = method.record.spec.parts().get(test)
     own = part.get("train_length") if isinstance(part, dict) else None
-    return own or method.train_length
+    return own or method.trained_to
 
 
 def _few_examples(methods: list[MethodResult], metric: str) -> str:
@@ -89,10 +89,10 @@ def verdicts(methods: list[MethodResult]) -> Table:
     for method in methods:
         longest = method.lengths[-1]
         seeds = NOTHING
-        if method.counted and longest > method.train_length:
+        if method.counted and longest > method.trained_to:
             seeds = f"{_generalizing_share(method, longest)} to {longest:,}"
         reach = count(method.generalizable_length)
-        rows.append([method.name, count(method.train_length), reach, seeds, _outcomes(method)])
+        rows.append([method.name, count(method.trained_to), reach, seeds, _outcomes(method)])
     note = (
         f"{_passing_rule(methods)} The generalizable length is the longest test up to which the median run passes. "
         f"Brackets hold the 95% Wilson interval of the share of seeds.{_left_out_of_verdicts(methods)}"
@@ -143,14 +143,14 @@ def _left_out_of_verdicts(methods: list[MethodResult]) -> str:
 
 def seeds_by_length(methods: list[MethodResult]) -> Table:
     def text(method: MethodResult, length: int) -> str:
-        if length not in method.lengths or length < method.train_length or not method.counted:
+        if length not in method.lengths or length < method.trained_to or not method.counted:
             return NOTHING
         return OUT_OF_RANGE if method.out_of_range(length) else _generalizing_share(method, length)
 
     note = "Seeds that pass at this length and at every shorter one, with the 95% Wilson interval."
     if any(map(_shares_seeds, methods)):
         note += " On a grid of seeds, runs share an init or a data order, so intervals here and below are too narrow."
-    shortest = min(method.train_length for method in methods)
+    shortest = min(method.trained_to for method in methods)
     lengths = [length for length in lengths_of(methods) if length >= shortest]
     return table_by_length("Seeds that generalize, by length", note, methods, lengths, text)
 

@@ -42,8 +42,12 @@ def check_start(method: Method, task: DataSource, path: str, origin: Path) -> St
         f"{whose} weights, those of {method.train.start_from}, which were trained for {steps:,} steps, "
         f"last on lengths up to {source.first_method.train_length:,}"
     )
+    trained_to = source.first_method.train_length
+    if source.start is not None and source.start.trained_to > trained_to:
+        trained_to = source.start.trained_to
+        history += f", and before that up to {trained_to:,}"
     notes = dict.fromkeys([history, *changes, *_caveats(source, method)])
-    return StartRecord(path, file_digest(run.weights), steps, list(notes))
+    return StartRecord(path, file_digest(run.weights), steps, list(notes), trained_to)
 
 
 def _caveats(source: RunConfig, method: Method) -> list[str]:

@@ -61,7 +61,7 @@ def read_manifest(file: Path) -> Table:
 
 def read_config(file: Path) -> Table:
     """Read a run's config.json."""
-    return _upgraded(file, read_versioned(file), _with_methods)
+    return _upgraded(file, read_versioned(file), _config)
 
 
 def read_probe(file: Path) -> Table:
@@ -125,6 +125,14 @@ def _upgraded(file: Path, table: Any, upgrade: Callable[[Table], Table]) -> Tabl
 def _manifest(table: Table) -> Table:
     if table["format"] == 1:  # it had only the names of the methods that wait for their trials
         table["tuning"] = {name: {"seeds": [[100, 100], [101, 101]]} for name in table.get("tuning", [])}
+    return _with_methods(table)
+
+
+def _config(table: Table) -> Table:
+    start = table.get("start")
+    if start and "trained_to" not in start:  # the length was only in the words of the first note
+        length = start["notes"][0].rpartition(" ")[2].replace(",", "")
+        start["trained_to"] = int(length) if length.isdigit() else 0
     return _with_methods(table)
 
 

@@ -170,6 +170,8 @@ class StartRecord:
     """All the steps that its weights have been trained for."""
     notes: list[str]
     """What a reader of the report should know of it."""
+    trained_to: int = 0
+    """The longest length that its weights have been trained on, in any run of the chain."""
 
 
 @dataclass

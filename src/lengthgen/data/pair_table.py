@@ -126,6 +126,11 @@ def write_table(sources: Iterable[Iterable[Pair]], folder: Path) -> Record:
     }
 
 
+def has_prompt(rows: np.ndarray, prompts: Iterable[str]) -> np.ndarray:
+    """Mark the rows whose prompt is one of these."""
+    return np.isin(rows["prompt"], [_hash(prompt.encode()) for prompt in prompts])
+
+
 def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
 

@@ -30,6 +30,7 @@ class _Tally:
     tokens: int = 0
     wrong_tokens: int = 0
     total_loss: float = 0.0
+    longest: int = 0
 
     def add(self, wrong_tokens: int, losses: np.ndarray) -> None:
         self.examples += 1
@@ -111,6 +112,8 @@ class ExactMatchEvaluator(Evaluator):
         usual = self._grade(model, self.task, size, scores)
         scores.add("exact_match", usual.exact_match, usual.examples)
         scores.add("token_accuracy", usual.token_accuracy, usual.examples)
+        if usual.longest < size.length:
+            scores.longest = usual.longest
         if self.validates:
             scores.loss = usual.loss
         if self.config.final_answer:
@@ -128,6 +131,7 @@ class ExactMatchEvaluator(Evaluator):
         """Grade one test. Note in `scores` any output that is not finite, and a few mistakes on the unshifted task."""
         tally = _Tally()
         for sequences, id_rng in self._batches(task, size, hard):
+            tally.longest = max(tally.longest, task._longest_among(sequences, size))
             loss, guess = model.predict(sequences, id_rng)
             guess = np.where(np.isnan(loss), _NO_GUESS, guess)  # argmax would take a NaN for token 0, which is EOS
             scores.not_finite |= _NO_GUESS in guess

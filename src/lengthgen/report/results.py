@@ -138,9 +138,14 @@ class MethodResult:
         passed = [bool(runs) and median(self.merit(run, length) for run in runs) > 0 for length in lengths]
         return stats.last_passing(lengths, passed)
 
+    def longest_example(self, length: int | None) -> int | None:
+        """The length that a test has really reached. In a bin of lengths, that may be less than the test's own."""
+        cells = [run.cell(length) for run in self.counted] if length else []
+        return min((cell.longest for cell in cells if cell and cell.longest), default=length)
+
     @property
     def generalizable_length(self) -> int | None:
-        return self.reach(self.counted)
+        return self.longest_example(self.reach(self.counted))
 
     def generalizing(self, length: int) -> int:
         """How many runs pass at this length and at every shorter one."""

@@ -43,7 +43,7 @@ def scores(methods: list[MethodResult], metric: str) -> Table:
     if shift:
         options = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in shift.items())
         note += f" These tests have {options}."
-    note += _few_examples(methods, metric)
+    note += _few_examples(methods, metric) + _short_bins(methods)
 
     def text(method: MethodResult, length: int) -> str:
         star = "*" if length == _train_length(method, test) else ""
@@ -83,6 +83,13 @@ def _few_examples(methods: list[MethodResult], metric: str) -> str:
     return f" At length {length:,}, the number of examples is only {examples:,}."
 
 
+def _short_bins(methods: list[MethodResult]) -> str:
+    """A sentence on the tests whose bins of lengths are not filled to their ends."""
+    short = sorted({(cell.length, cell.longest) for _, cell in cells_of(*methods) if cell.longest})
+    listed = ", ".join(f"{longest:,} at {length:,}" for length, longest in short)
+    return f" The longest example has a length of {listed}." if short else ""
+
+
 def verdicts(methods: list[MethodResult]) -> Table:
     """Tabulate how far each method generalizes, on how many seeds, and how its runs ended."""
     rows = []
@@ -90,7 +97,7 @@ def verdicts(methods: list[MethodResult]) -> Table:
         longest = method.lengths[-1]
         seeds = NOTHING
         if method.counted and longest > method.trained_to:
-            seeds = f"{_generalizing_share(method, longest)} to {longest:,}"
+            seeds = f"{_generalizing_share(method, longest)} to {count(method.longest_example(longest))}"
         reach = count(method.generalizable_length)
         rows.append([method.name, count(method.trained_to), reach, seeds, _outcomes(method)])
     note = (
@@ -179,7 +186,8 @@ def every_run(methods: list[MethodResult]) -> Table:
             outcome = method.outcome(run)
             if run.status.state in ("failed", "diverged"):
                 outcome += f": {run.status.detail}"
-            row = [method.name, run.label, outcome, count(method.reach([run])), f"{run.status.seconds:,.0f}"]
+            reach = method.longest_example(method.reach([run]))
+            row = [method.name, run.label, outcome, count(reach), f"{run.status.seconds:,.0f}"]
             if selects:
                 row.append(count(max((entry.step for entry in run.log if entry.kept), default=None)))
             rows.append(row + [_score_text(method, run, length) for length in lengths])

@@ -143,6 +143,8 @@ class LengthScores:
     """On validation examples of an algorithmic task, the mean loss of a token. It decides between equal scores."""
     stretches: list[float] = field(default_factory=list)
     """On text, the mean loss on the fixed targets in each of a few consecutive stretches of the documents."""
+    longest: int | None = None
+    """The length of the longest example, where a test takes a bin of lengths and no example has its full length."""
 
     def add(self, metric: str, value: float, examples: int) -> None:
         self.metrics[metric], self.examples[metric] = value, examples

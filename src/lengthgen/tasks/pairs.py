@@ -18,7 +18,7 @@ from lengthgen.config.spec import Length
 from lengthgen.data.cache import Record, store_once
 from lengthgen.data.documents import clean_text, locate
 from lengthgen.data.pair_files import Fields, Pair, read_pairs
-from lengthgen.data.pair_table import PairTable, Split, write_table
+from lengthgen.data.pair_table import PairTable, Split, has_prompt, write_table
 from lengthgen.errors import InputError, shorten, under
 from lengthgen.ids import InputBounds
 from lengthgen.ids.abacus import count_runs
@@ -221,6 +221,13 @@ class Pairs(CharacterTask):
             return None
         rows = self.require_length(self.split.test, size.length)
         return self.examples_of(rows[rng.permutation(len(rows))[:count]])
+
+    def _longest_among(self, examples: Sequences, size: Size) -> int:
+        if self.config.bin_width == 1:
+            return size.length
+        prompts = ["".join(self.spell(tokens[1 : (tokens == ARROW).argmax()])) for tokens in examples.tokens]
+        rows = self._rows_of(size)
+        return int(rows["length"][has_prompt(rows, prompts)].max())
 
     def least_tokens(self, size: Size) -> int:
         return int(self._rows_of(size)["tokens"].max(initial=0))

@@ -113,6 +113,10 @@ class Task(DataSource):
         """Encode a typed problem with its right response."""
         return self._encode([self.parse(problem)])
 
+    def _longest_among(self, examples: Sequences, size: Size) -> int:
+        """The length of the longest of these examples, which are from the test of this size."""
+        return size.length
+
     def least_posed_tokens(self, problem: str) -> int:
         """A lower bound on the tokens that `pose` writes."""
         return 0

@@ -29,6 +29,16 @@ def share_interval(successes: int, trials: int, method: Literal["wilson", "exact
     return Interval(successes / trials, float(low), float(high))
 
 
+def side_is_clear(successes: int, trials: int, line: float) -> bool:
+    """Whether a true share on the other side of the line would give a count like this under once in 100.
+
+    That is stricter than 95%, because a sample that is unclear is enlarged and judged again.
+    """
+    at_most = scipy.special.bdtr(successes, trials, line)
+    at_least = scipy.special.bdtr(trials - successes, trials, 1 - line)
+    return bool(min(at_most, at_least) < 0.01)
+
+
 def mean_interval(values: Sequence[float]) -> Interval:
     """Student's interval for a mean. With few seeds it keeps its coverage, which a bootstrap does not."""
     mean = fmean(values)

@@ -52,7 +52,8 @@ def test_each_part_is_tested_as_if_alone_and_the_headline_is_their_mean():
                 0.0 * sequences.tokens[:, 1:], sequences.tokens[:, 1:] + (sequences.tokens[:, :1] == self.wrong)
             )
 
-    evaluator, model = evaluator_for(task)(task, EvalConfig(examples=7)), RightBut(task, task.codes["[copy]"])
+    config = EvalConfig(examples=7, draw_more=False)
+    evaluator, model = evaluator_for(task)(task, config), RightBut(task, task.codes["[copy]"])
     cell, mixed = evaluator.score(model, Size(6)), seen.copy()
     assert [cell.metrics[f"exact_match@{name}"] for name in task.parts] == [1, 0, 1, 1]
     assert (cell.metrics["exact_match"], cell.examples["exact_match"]) == (pytest.approx(2 / 3), 21)
@@ -60,7 +61,7 @@ def test_each_part_is_tested_as_if_alone_and_the_headline_is_their_mean():
     assert {mistake.prompt[:5] for mistake in cell.mistakes} == {"copy:"} and task.footprint(None).places == ()
     seen.clear()
     for alone in map(make_task, ("addition", "copy", "reverse", "flip-flop")):
-        evaluator_for(alone)(alone, EvalConfig(examples=7, shifts={})).score(RightBut(alone), Size(6))
+        evaluator_for(alone)(alone, config.model_copy(update={"shifts": {}})).score(RightBut(alone), Size(6))
     assert mixed == seen
 
 

@@ -54,7 +54,7 @@ def scored_prompts(task, length, **options):
             found.extend(prompts(task, sequences))
             return Prediction(np.zeros(sequences.tokens[:, 1:].shape), sequences.tokens[:, 1:])
 
-    cell = evaluator_for(task)(task, EvalConfig(**options)).score(Recorder(), Size(length))
+    cell = evaluator_for(task)(task, EvalConfig(draw_more=False, **options)).score(Recorder(), Size(length))
     assert cell.examples["exact_match"] == len(found)
     return found
 

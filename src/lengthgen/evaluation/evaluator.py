@@ -33,6 +33,8 @@ class EvalConfig(Spec):
     """Which examples are scored. Validation examples are for choosing settings; on text they need task.validation."""
     threshold: Fraction = 0.95
     """Exact match: a run passes at a length if its score is above this threshold."""
+    draw_more: bool = True
+    """Exact match: enlarge a test whose score is too close to the threshold. Off, each score is taken as it is."""
     final_answer: bool = False
     """Exact match: also decode each example, and score its final answer alone as `answer_match`."""
     shifts: dict[TestName, dict[str, Any]] | None = None

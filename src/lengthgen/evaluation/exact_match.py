@@ -11,6 +11,7 @@ from lengthgen.errors import InputError, shorten, under
 from lengthgen.evaluation.evaluator import EvalConfig, Evaluator, rows_per_batch
 from lengthgen.evaluation.predictor import Attempt, DecoderPredictor, Predictor, Solver, decode_each, read_answer
 from lengthgen.metrics import on_test
+from lengthgen.stats import side_is_clear
 from lengthgen.store.run_records import LengthScores, Mistake
 from lengthgen.streams import Stream
 from lengthgen.tasks import Sequences, Size, Task, join_tokens
@@ -19,6 +20,9 @@ _MISTAKES_PER_TEST = 2
 _SHOWN_TOKENS = 40
 _NO_GUESS = -1
 _SHIFT_SAMPLE_TOKENS = 50_000
+_GROWTH = 4
+_MOST_EXAMPLES = 3200
+"""Where a test stops growing. At a threshold of 95%, it then tells scores that are about a point away."""
 
 
 @dataclass
@@ -85,7 +89,28 @@ class ExactMatchEvaluator(Evaluator):
 
     def identity(self) -> dict[str, Any]:
         keys = {"examples", "seed", "split", "token_budget", "final_answer"}
-        return self.config.model_dump(include=keys) | {"shifts": self.shifts}
+        return self.config.model_dump(include=keys) | {"shifts": self.shifts, "clear_of": self._line}
+
+    @property
+    def _line(self) -> float | None:
+        """The threshold, if scores must be clear of it. Validation gives no verdict, and 1 asks only for no mistake."""
+        applies = self.config.draw_more and not self.validates and 0 < self.config.threshold < 1
+        return self.config.threshold if applies else None
+
+    def score(self, model: Predictor, size: Size) -> LengthScores:
+        """Score one size, and again on more examples for as long as the side of the threshold is unclear."""
+        scores = super().score(model, size)
+        if self._line is None or scores.out_of_range:
+            return scores
+        examples = scores.examples[self.metric]
+        right = round(scores.metrics[self.metric] * examples)
+        scores.too_close = not side_is_clear(right, examples, self._line)
+        # A larger test is not worth its time if the model gets nothing right, or if a certificate will decide.
+        if not scores.too_close or not right or self.config.certify:
+            return scores
+        more = min(_GROWTH * self.config.examples, _MOST_EXAMPLES)
+        larger = type(self)(self.task, self.config.model_copy(update={"examples": more}))
+        return larger.score(model, size) if larger.examples_at(size) > self.examples_at(size) else scores
 
     def examples_at(self, size: Size) -> int:
         tokens = max(task.footprint(size).tokens for task in self.tasks())

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import median
 
-from lengthgen import stats
 from lengthgen.config.sweeps import MethodNames
 from lengthgen.errors import InputError, suggest
 from lengthgen.metrics import METRICS, describe_metric, is_metric
@@ -19,12 +18,13 @@ from lengthgen.store.study_records import MethodRecord
 GENERALIZES = "generalizes"
 LEARNED = "learned"
 BREAKS = "breaks"
+TOO_CLOSE = "too close to call"
 OUT_OF_RANGE = "out of range"
 NEVER_LEARNED = "never learned"
 DIVERGED = "diverged"
 FAILED = "failed"
 UNFINISHED = "unfinished"
-OUTCOMES = (GENERALIZES, LEARNED, BREAKS, OUT_OF_RANGE, NEVER_LEARNED, DIVERGED, FAILED, UNFINISHED)
+OUTCOMES = (GENERALIZES, LEARNED, TOO_CLOSE, BREAKS, OUT_OF_RANGE, NEVER_LEARNED, DIVERGED, FAILED, UNFINISHED)
 _BETTER_THAN_UNIGRAMS = 0.9
 """A language model has learned if its perplexity is below this share of the token frequencies'."""
 
@@ -54,6 +54,14 @@ class RunResult:
 
     def cell(self, length: int, second: int | None = None) -> LengthScores | None:
         return self.scores.cells.get((length, second))
+
+    def too_close(self, length: int) -> bool:
+        """Whether the run's side of the threshold is unknown at this length. A proof for all lengths settles it."""
+        certificate = self.scores.certificate
+        if certificate and certificate.certified and not certificate.of_found_rule:
+            return False
+        cell = self.cell(length)
+        return cell is not None and cell.too_close
 
 
 class MethodResult:
@@ -133,10 +141,23 @@ class MethodResult:
         return math.nextafter(1 + self.record.tolerance, math.inf) - value / trained
 
     def reach(self, runs: list[RunResult]) -> int | None:
-        """The largest tested length up to which the median of these runs passes, from the training length on."""
-        lengths = [length for length in self.lengths if length >= self.train_length]
-        passed = [bool(runs) and median(self.merit(run, length) for run in runs) > 0 for length in lengths]
-        return stats.last_passing(lengths, passed)
+        """The largest tested length up to which the median of these runs passes, from the training length on.
+
+        A score that is too close to call is never the last, but one above the threshold does not end the series.
+        """
+        reach = None
+        for length in self._judged_lengths():
+            if not runs or not median(self.merit(run, length) for run in runs) > 0:
+                break
+            if median(self._clear_merit(run, length) for run in runs) > 0:
+                reach = length
+        return reach
+
+    def _judged_lengths(self) -> list[int]:
+        return [length for length in self.lengths if length >= self.train_length]
+
+    def _clear_merit(self, run: RunResult, length: int) -> float:
+        return 0.0 if run.too_close(length) else self.merit(run, length)
 
     def longest_example(self, length: int | None) -> int | None:
         """The length that a test has really reached. In a bin of lengths, that may be less than the test's own."""
@@ -157,11 +178,15 @@ class MethodResult:
         if not any(run is counted for counted in self.counted):
             return FAILED if run.status.state == "failed" else UNFINISHED
         reach = self.reach([run])
-        if reach is None:
-            return NEVER_LEARNED
         if reach == self.lengths[-1]:
             return GENERALIZES if reach > self.trained_to else LEARNED
-        return OUT_OF_RANGE if self.out_of_range(self.lengths[self.lengths.index(reach) + 1]) else BREAKS
+        clear = [length for length in self._judged_lengths() if not run.too_close(length)]
+        failed = [length for length in clear if not self.merit(run, length) > 0]
+        if reach is None:
+            return TOO_CLOSE if run.too_close(self.train_length) else NEVER_LEARNED
+        if not failed:
+            return TOO_CLOSE
+        return OUT_OF_RANGE if self.out_of_range(failed[0]) else BREAKS
 
     def ranked(self) -> list[RunResult]:
         """The runs from worst to best, by their mean score past the training length. Nothing is selected on this."""

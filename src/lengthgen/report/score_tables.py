@@ -129,12 +129,24 @@ def _outcomes(method: MethodResult) -> str:
 def _passing_rule(methods: list[MethodResult]) -> str:
     if methods[0].bounded:
         limits = " or ".join(sorted({f"{method.record.threshold:.4g}" for method in methods}))
-        return f"A run passes where its exact match is above {limits}."
+        rule = f"A run passes where its exact match is above {limits}."
+        close = _close_lengths(methods)
+        if close:
+            rule += f" At {', '.join(map(count, close))}, the examples are too few to tell that for every run."
+        return rule
     limits = " or ".join(sorted({f"{100 * method.record.tolerance:.4g}%" for method in methods}))
     return (
         f"A run passes where its perplexity is within {limits} of that at the training length, "
         "if it beats token frequencies there."
     )
+
+
+def _close_lengths(methods: list[MethodResult]) -> list[int]:
+    """The lengths at which a verdict met a score that is too close to call."""
+    lengths = set()
+    for method in methods:
+        lengths |= {length for run in method.counted for length in method.lengths if run.too_close(length)}
+    return sorted(lengths)
 
 
 def _left_out_of_verdicts(methods: list[MethodResult]) -> str:
@@ -171,7 +183,10 @@ def _shares_seeds(method: MethodResult) -> bool:
 def _score_text(method: MethodResult, run: RunResult, length: int) -> str:
     if run.diverged:
         return NOTHING
-    return OUT_OF_RANGE if method.out_of_range(length) else number(method.value(run, length), method.bounded)
+    if method.out_of_range(length):
+        return OUT_OF_RANGE
+    text = number(method.value(run, length), method.bounded)
+    return f"{text}?" if run.too_close(length) else text
 
 
 def every_run(methods: list[MethodResult]) -> Table:
@@ -196,6 +211,8 @@ def every_run(methods: list[MethodResult]) -> Table:
         "A diverged run counts as the worst score. Failed and unfinished runs are left out of every statistic."
         + _left_out_of_verdicts(methods)
     )
+    if _close_lengths(methods):
+        note += " ? marks a score that is too close to call."
     return Table("Every run", note, [*header, *map(count, lengths)], rows, words=(0, 1, 2))
 
 

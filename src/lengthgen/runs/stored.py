@@ -57,6 +57,8 @@ class StoredRun:
 
     def evaluator(self, device: str, **changes: Any) -> Evaluator:
         """Build the method's evaluator with other `[eval]` keys. Lengths past the limits are refused."""
+        if changes.get("examples", self.method.eval.examples) != self.method.eval.examples:
+            changes["draw_more"] = False  # these scores enter no study's verdict, so the count is taken as given
         evaluator = self.method.evaluator(self.task, **changes)
         for task in evaluator.tasks():
             check_tests(self.method, task, Size(evaluator.lengths[-1]), evaluator.config.examples, device)

@@ -145,6 +145,8 @@ class LengthScores:
     """On text, the mean loss on the fixed targets in each of a few consecutive stretches of the documents."""
     longest: int | None = None
     """The length of the longest example, where a test takes a bin of lengths and no example has its full length."""
+    too_close: bool = False
+    """The examples do not show on which side of `eval.threshold` the exact match lies."""
 
     def add(self, metric: str, value: float, examples: int) -> None:
         self.metrics[metric], self.examples[metric] = value, examples

@@ -6,6 +6,7 @@ from lengthgen.evaluation import DecoderPredictor, EvalConfig, exact_match
 from lengthgen.evaluation.exact_match import ExactMatchEvaluator
 from lengthgen.evaluation.predictor import Prediction
 from lengthgen.tasks import Size
+from tests.support.predictors import RightOn
 from tests.support.tasks import make_task
 
 
@@ -22,11 +23,11 @@ class WrongAt(DecoderPredictor):
 
 
 @pytest.mark.parametrize("place", range(-8, 0))
-def test_each_token_of_the_response_counts_and_so_does_eos(place):
+def test_each_token_of_the_response_counts_and_for_exact_match_so_does_eos(place):
     """Three bits give a response of three tokens and EOS. What comes before is the prompt."""
     evaluator = ExactMatchEvaluator(make_task("parity"), EvalConfig(examples=5))
     cell = evaluator.score(WrongAt(place), Size(3))
-    tokens = {"token_accuracy": 1 if place < -4 else 3 / 4}
+    tokens = {"token_accuracy": 2 / 3 if -4 <= place < -1 else 1}
     assert cell.metrics == dict.fromkeys(["exact_match", "exact_match_hard"], place < -4) | tokens
     assert {mistake.place for mistake in cell.mistakes} == ({5 + place} if place >= -4 else set())
 
@@ -60,3 +61,19 @@ def test_diagnostics_examine_the_last_scored_token():
     inputs = ExactMatchEvaluator(task, EvalConfig()).diagnosis_inputs(3, 20)
     assert inputs.target.sum(1).tolist() == [3] * 20
     assert inputs.target[range(20), inputs.real.sum(1) - 1].all()
+
+
+def test_token_accuracy_leaves_out_the_end_token():
+    cell = ExactMatchEvaluator(make_task("majority"), EvalConfig()).score(RightOn(0.27), Size(9))
+    assert cell.metrics["token_accuracy"] == cell.metrics["exact_match"] == pytest.approx(0.27, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("addition", {}), ("addition", {"index_hints": True}), ("multiplication", {}), ("copy", {})]
+)
+def test_no_hard_problem_counts_twice(kind, options):
+    task, model = make_task(kind, **options), RightOn(1)
+    cell = ExactMatchEvaluator(task, EvalConfig()).score(model, Size(12))
+    written = [task.spell(tokens) for sequences in model.seen for tokens in sequences.tokens]
+    hard = ["".join(symbol for symbol in symbols if symbol in set("0123456789")) for symbols in written[200:]]
+    assert len(set(hard)) == len(hard) == cell.examples["exact_match_hard"] > 100

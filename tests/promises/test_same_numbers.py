@@ -71,7 +71,7 @@ def first_batches(name, corpora):
             tested.append(sequences.batch(trainer.scheme, rng, training=False))
             return Prediction(np.zeros(tested[-1].tokens.shape), sequences.tokens[:, 1:])
 
-    config = EvalConfig(lengths=[16], examples=5, seed=7, draw_more=False)
+    config = EvalConfig(lengths=[16], examples=5, seed=7, draw_more=False, scoring=1)
     evaluator = evaluator_for(trainer.task)(trainer.task, config)
     evaluator.score(Recorder(), Size(16))
     diagnosed = evaluator.diagnosis_inputs(16, 3).batch(trainer.scheme, np.random.default_rng(0), training=False)

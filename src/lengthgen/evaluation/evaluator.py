@@ -37,6 +37,8 @@ class EvalConfig(Spec):
     """Exact match: enlarge a test whose score is too close to the threshold. Off, each score is taken as it is."""
     final_answer: bool = False
     """Exact match: also decode each example, and score its final answer alone as `answer_match`."""
+    scoring: Annotated[int, Field(ge=1, le=2)] = 2
+    """Exact match: under 1, `token_accuracy` counts the end token, and a hard problem counts each time it is drawn."""
     shifts: dict[TestName, dict[str, Any]] | None = None
     """Exact match: further tests by name, each with the `[task]` options that it changes. By default the task's own."""
     tolerance: Annotated[float, Field(ge=0)] = 0.1

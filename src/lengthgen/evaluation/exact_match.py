@@ -1,5 +1,6 @@
 """Scores algorithmic tasks by exact match."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -32,15 +33,19 @@ class _Tally:
     examples: int = 0
     wrong_examples: int = 0
     tokens: int = 0
+    counted_tokens: int = 0
+    """The tokens that count towards token accuracy."""
     wrong_tokens: int = 0
     total_loss: float = 0.0
     longest: int = 0
 
-    def add(self, wrong_tokens: int, losses: np.ndarray) -> None:
+    def add(self, wrong: np.ndarray, counted: np.ndarray, losses: np.ndarray) -> None:
+        """Add one example, with marks on its wrong tokens and on the tokens that count towards token accuracy."""
         self.examples += 1
-        self.wrong_examples += wrong_tokens > 0
+        self.wrong_examples += bool(wrong.any())
         self.tokens += len(losses)
-        self.wrong_tokens += wrong_tokens
+        self.counted_tokens += int(counted.sum())
+        self.wrong_tokens += int(wrong[counted].sum())
         self.total_loss += float(losses.sum(dtype=np.float64))
 
     @property
@@ -49,7 +54,7 @@ class _Tally:
 
     @property
     def token_accuracy(self) -> float:
-        return (self.tokens - self.wrong_tokens) / self.tokens
+        return (self.counted_tokens - self.wrong_tokens) / self.counted_tokens
 
     @property
     def loss(self) -> float:
@@ -88,7 +93,7 @@ class ExactMatchEvaluator(Evaluator):
         return [self.task, *self.shifted.values()]
 
     def identity(self) -> dict[str, Any]:
-        keys = {"examples", "seed", "split", "token_budget", "final_answer"}
+        keys = {"examples", "seed", "split", "token_budget", "final_answer", "scoring"}
         return self.config.model_dump(include=keys) | {"shifts": self.shifts, "clear_of": self._line}
 
     @property
@@ -162,9 +167,10 @@ class ExactMatchEvaluator(Evaluator):
             scores.not_finite |= _NO_GUESS in guess
             scored = sequences.target[:, 1:]
             wrong = (guess != sequences.tokens[:, 1:]) & scored
-            for row, wrong_tokens in enumerate(wrong.sum(1).tolist()):
-                tally.add(wrong_tokens, loss[row, scored[row]])
-                if wrong_tokens and tally.wrong_examples <= _MISTAKES_PER_TEST and task is self.task:
+            counted = scored if self.config.scoring == 1 else _answer_tokens(sequences)
+            for row, is_wrong in enumerate(wrong.any(1).tolist()):
+                tally.add(wrong[row], counted[row], loss[row, scored[row]])
+                if is_wrong and tally.wrong_examples <= _MISTAKES_PER_TEST and task is self.task:
                     scores.mistakes.append(self._mistake(sequences.tokens[row], scored[row], guess[row], hard))
         return tally
 
@@ -173,7 +179,10 @@ class ExactMatchEvaluator(Evaluator):
         key = [self.config.seed, size.length, size.second or 0, hard]
         example_rng = self.example_stream.generator(*key)
         id_rng = self.id_stream.generator(*key)
-        for sequences in self._draw(task, example_rng, size, hard, rows_per_batch(3 * task.cells(size))):
+        batches = self._draw(task, example_rng, size, hard, rows_per_batch(3 * task.cells(size)))
+        if hard and self.config.scoring > 1:
+            batches = _without_repeats(task, batches)
+        for sequences in batches:
             yield sequences, id_rng
 
     def _draw(self, task: Task, rng: np.random.Generator, size: Size, hard: bool, step: int) -> Iterator[Sequences]:
@@ -213,6 +222,28 @@ class ExactMatchEvaluator(Evaluator):
             of=len(places),
             hard=hard,
         )
+
+
+def _answer_tokens(sequences: Sequences) -> np.ndarray:
+    """Mark the scored predictions apart from EOS. That of EOS stays only where the answer is empty."""
+    scored = sequences.target[:, 1:]
+    before_eos = np.arange(scored.shape[1]) < sequences.real.sum(1, keepdims=True) - 2
+    answer = scored & before_eos
+    return np.where(answer.any(1, keepdims=True), answer, scored)
+
+
+def _without_repeats(task: Task, batches: Iterator[Sequences]) -> Iterator[Sequences]:
+    """Leave out each problem that has come before. Hard problems are few, so one could be much of a score."""
+    seen = set()
+    for sequences in batches:
+        fresh = []
+        for row, tokens in enumerate(task._problem_tokens(sequences)):
+            problem = hashlib.sha256(tokens[sequences.real[row]].tobytes()).digest()
+            if problem not in seen:
+                seen.add(problem)
+                fresh.append(row)
+        if fresh:
+            yield sequences[np.array(fresh)]
 
 
 def _shifted_task(task: Task, changes: Mapping[str, Any], asked_for: bool) -> Task:

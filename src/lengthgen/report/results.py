@@ -286,6 +286,8 @@ def _faults(method: MethodResult) -> Iterator[str]:
 
 
 def _are_alike(a: MethodResult, b: MethodResult) -> bool:
+    if a.record.spec.tests.get("scoring") != b.record.spec.tests.get("scoring"):
+        return False
     return (a.record.unit, a.record.suite) == (b.record.unit, b.record.suite) and a.record.has_same_targets(b.record)
 
 

@@ -209,6 +209,10 @@ class Arithmetic(BuiltInTask):
         steps = rng.integers(columns[:, None] + 1, self.config.hint_symbols - 1, shape)
         return [digit_segment(rng.integers(0, 10, shape), 0).with_marks(self._hint_tokens(hints[:, None] + steps))]
 
+    def _problem_tokens(self, examples: Sequences) -> np.ndarray:
+        assert examples.digits is not None
+        return np.where(examples.digits, examples.tokens, 0)  # hints are drawn at random
+
     def _hint_tokens(self, hints: np.ndarray) -> np.ndarray:
         return self.vocabulary - self.config.hint_symbols + hints % self.config.hint_symbols
 

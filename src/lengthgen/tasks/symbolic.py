@@ -117,6 +117,10 @@ class Task(DataSource):
         """The length of the longest of these examples, which are from the test of this size."""
         return size.length
 
+    def _problem_tokens(self, examples: Sequences) -> np.ndarray:
+        """The tokens of these examples, with 0 in place of any that may differ between two writings of one problem."""
+        return examples.tokens
+
     def least_posed_tokens(self, problem: str) -> int:
         """A lower bound on the tokens that `pose` writes."""
         return 0

@@ -13,6 +13,8 @@ from lengthgen.report.kit.tables import NOTHING, Table, count, number
 from lengthgen.report.results import OUT_OF_RANGE, OUTCOMES, MethodResult, RunResult
 from lengthgen.store.run_records import LengthScores
 
+_MOST_NAMES = 3
+
 
 def lengths_of(methods: list[MethodResult]) -> list[int]:
     """Every length at which some run of these methods was scored."""
@@ -91,21 +93,53 @@ def _short_bins(methods: list[MethodResult]) -> str:
 
 
 def verdicts(methods: list[MethodResult]) -> Table:
-    """Tabulate how far each method generalizes, on how many seeds, and how its runs ended."""
+    """Tabulate each method's scores, how far it generalizes, on how many seeds, and how its runs ended."""
+    metric = methods[0].metric
+    shown = sorted({length for method in methods for length in (method.train_length, method.lengths[-1])})
     rows = []
     for method in methods:
         longest = method.lengths[-1]
         seeds = NOTHING
         if method.counted and longest > method.trained_to:
             seeds = f"{_generalizing_share(method, longest)} to {count(method.longest_example(longest))}"
+        medians = [_median_text(method, length, metric) for length in shown]
         reach = count(method.generalizable_length)
-        rows.append([method.name, count(method.trained_to), reach, seeds, _outcomes(method)])
+        rows.append([method.name, count(method.trained_to), *medians, reach, seeds, _outcomes(method)])
     note = (
-        f"{_passing_rule(methods)} The generalizable length is the longest test up to which the median run passes. "
-        f"Brackets hold the 95% Wilson interval of the share of seeds.{_left_out_of_verdicts(methods)}"
+        f"Scores are medians. {_passing_rule(methods)} The generalizable length is the longest test up to which the "
+        "median run passes. Brackets hold the 95% Wilson interval of the share of seeds."
+        + _left_out_of_verdicts(methods)
     )
-    header = ["method", "trained to", "generalizable length", "seeds that generalize", "runs"]
-    return Table("Verdict", note, header, rows, words=(0, 3, 4))
+    columns = [f"at {length:,}" for length in shown]
+    columns[0] = f"{metric.replace('_', ' ')} {columns[0]}"
+    header = ["method", "trained to", *columns, "generalizable length", "seeds that generalize", "runs"]
+
+    betters = [[other.name for other in methods if _is_worse_everywhere(method, other)] for method in methods]
+    if any(betters):
+        header.append("worse everywhere than")
+        for row, names in zip(rows, betters, strict=True):
+            row.append(_few_names(names))
+        note += " A method is worse everywhere if, at each length, its best run is worse than the other's worst."
+    return Table("Verdict", note, header, rows, words=(0, *range(len(shown) + 3, len(header))))
+
+
+def _is_worse_everywhere(method: MethodResult, other: MethodResult) -> bool:
+    """Whether at each of a method's lengths, all its runs score worse than all runs of another method."""
+    if not method.can_be_paired(other):
+        return False
+    for length in method.lengths:
+        own = method.values(length)
+        others = other.values(length)
+        if not others:
+            return False
+        if own and not (max(own) < min(others) if method.bounded else min(own) > max(others)):
+            return False
+    return bool(method.values(method.train_length))
+
+
+def _few_names(names: list[str]) -> str:
+    text = ", ".join(names[:_MOST_NAMES]) or NOTHING
+    return f"{text} and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else text
 
 
 def _generalizing_share(method: MethodResult, length: int) -> str:

@@ -83,3 +83,20 @@ def test_a_gain_from_context_must_hold_across_the_text_too():
     for run in method.runs:
         run.cell(10).stretches, run.cell(20).stretches = [2.0] * 4, [2.0, 2.0, 2.0, 1.96]
     assert comparisons.context_gains([method]).rows[0][1] == "-10.0 (-41.8 to +21.8)"
+
+
+def test_a_mean_difference_has_an_interval_that_tells_something_or_none():
+    assert last_cells([1] * 6, [1] * 6)[2] == "+0.0 (all tied)"
+    assert last_cells([1] * 6, [1] * 5 + [0.994])[2] == "-0.1 (too few seeds)"
+    assert last_cells([0] * 10, [0.9] * 10)[2].startswith("+90.0 (+")
+
+
+@pytest.mark.parametrize("seeds", [6, 12, 40])
+@pytest.mark.parametrize(("first", "second"), [(0.5, 0.5), (0.9, 0.9), (0.8, 1), (0.2, 0.8), (0, 0.7)])
+def test_the_intervals_of_mean_differences_that_are_shown_still_cover(seeds, first, second):
+    """Each seed learns the task with its method's chance, or else fails outright."""
+    rng = np.random.default_rng(0)
+    scores = (rng.random((400, seeds, 2)) < [second, first]) * rng.uniform(0.99, 1, (400, seeds, 2))
+    cells = [comparisons._mean_points(pairs) for pairs in scores.tolist()]
+    shown = [cell.partition("(")[2].rstrip(")").split(" to ") for cell in cells if " to " in cell]
+    assert np.mean([float(low) <= 99.5 * (second - first) <= float(high) for low, high in shown]) > 0.93

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from lengthgen.report.results import MethodResult
 from lengthgen.report.score_tables import lengths_of, table_by_length
 
 _TOO_FEW = "too few seeds"
+_WIDE = 0.2
 _MOST_IN_ALL_PAIRS = 8
 """The most methods that are compared in all pairs. With more, each is compared with the first on its task."""
 ScorePairs = list[tuple[float, float]]
@@ -49,16 +49,17 @@ def differences(methods: list[MethodResult], baseline: str | None = None) -> Tab
         note = "Geometric mean of the ratio of perplexities between runs with the same seeds, with a 95% t interval."
         return _paired("Paired differences", note, methods, baseline, "÷", _ratio)
     note = "Median difference in points of exact match between runs with the same seeds, with its exact 95% interval."
-    return _paired("Paired differences", note, methods, baseline, "−", partial(_points, stats.median_interval))
+    return _paired("Paired differences", note, methods, baseline, "−", _median_points)
 
 
 def mean_differences(methods: list[MethodResult], baseline: str | None = None) -> Table:
     note = (
         "Mean difference in points of exact match. Its 95% interval allows for a rare seed that fails outright, which "
-        "would move a mean far. So it can include 0 where one method wins on every seed that was run."
+        "would move a mean far. So it can include 0 where one method wins on every seed that was run. An interval "
+        "that would show little but that allowance is left out."
     )
     bounded = [method for method in methods if method.bounded]
-    return _paired("Mean differences", note, bounded, baseline, "−", partial(_points, stats.bounded_difference))
+    return _paired("Mean differences", note, bounded, baseline, "−", _mean_points)
 
 
 def _paired(title: str, note: str, methods: list[MethodResult], baseline: str | None, sign: str, text: _Cell) -> Table:
@@ -91,10 +92,24 @@ def _score_pairs(method: MethodResult, base: MethodResult, length: int) -> Score
     return [(first, second) for first, second in pairs if first is not None and second is not None]
 
 
-def _points(estimate: Callable[[list[float]], stats.Interval], pairs: ScorePairs) -> str:
-    """Write an estimate of the difference in points of exact match."""
-    difference = estimate([first - second for first, second in pairs])
-    if len(pairs) < stats.FEWEST_SEEDS:
+def _median_points(pairs: ScorePairs) -> str:
+    return _points(stats.median_interval([first - second for first, second in pairs]), len(pairs))
+
+
+def _mean_points(pairs: ScorePairs) -> str:
+    gaps = [first - second for first, second in pairs]
+    if not any(gaps):
+        return "+0.0 (all tied)"
+    mean = stats.bounded_difference(gaps)
+    # A wide interval that takes in 0 and every seed's own difference comes from the made-up pairs, not from the runs.
+    if mean.low < min(0, *gaps) and mean.high > max(0, *gaps) and mean.high - mean.low > _WIDE:
+        mean = mean._replace(low=math.nan)
+    return _points(mean, len(pairs))
+
+
+def _points(difference: stats.Interval, seeds: int) -> str:
+    """Write a difference in points of exact match."""
+    if seeds < stats.FEWEST_SEEDS:
         difference = difference._replace(low=math.nan)
     return _interval_text(difference, lambda share: f"{100 * share:+.1f}")
 

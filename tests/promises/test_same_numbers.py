@@ -29,13 +29,16 @@ BATCHES = {
     "text": {"task": TEXT, "ids": "randomized"},
     "text without BOS": {"task": TEXT | {"bos": False}},
 }
+# The pinned curves have the papers' values.
+T5 = {"kind": "t5", "limit": 128, "gain": 1}
+XPOS = {"kind": "xpos", "scale_base": 512}
 CURVES = {
     "coupled": {"task": "addition", "ids": "coupled", "encoding": "learned", "model": {"norm_at": "both"}},
     "local": {"task": "addition", "ids": "coupled", "encoding": "offset-table", "pattern": "id-window"},
     "fire": {"task": "addition", "ids": "randomized", "encoding": "fire", "train": {"accumulate": 2}},
-    "t5 and decay": {"task": "copy", "encoding": "t5", "train": {"weight_decay": 2.0}},
+    "t5 and decay": {"task": "copy", "encoding": T5, "train": {"weight_decay": 2.0}},
     "rope and sinks": {"task": TEXT, "encoding": "rope", "pattern": {"kind": "window", "size": 4, "sinks": 1}},
-    "xpos": {"task": TEXT, "encoding": "xpos", "pattern": "blockwise", "model": {"qk_norm": True}},
+    "xpos": {"task": TEXT, "encoding": XPOS, "pattern": "blockwise", "model": {"qk_norm": True}},
     "alibi": {"task": TEXT, "encoding": ["sinusoidal", "alibi"], "model": {"norm": "layer", "bias": True}},
     "forgetting": {"task": "reverse", "encoding": ["forgetting", "kerple-log"], "train": {"schedule": "linear"}},
 }

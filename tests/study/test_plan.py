@@ -61,7 +61,8 @@ def test_a_diverged_method_stays_in_the_report_while_others_run(study, monkeypat
     [
         ("{encoding='learned'}", "never reaches rows 13 to 21"),
         ("{encoding='learned',ids='coupled'}", None),
-        ("{encoding='t5'}", "last bucket"),
+        ("{encoding='t5'}", None),
+        ("{encoding={kind='t5',limit=128}}", "last bucket"),
         ("{encoding='fire'}", "threshold"),
         ("{encoding='learned',ids='abacus'}", "lowest digit first"),
         ("{encoding='learned',ids='abacus',task.reverse='all'}", None),

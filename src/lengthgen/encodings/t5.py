@@ -1,7 +1,7 @@
 """T5's bias: a learned scalar for each head and bucket of distances (Raffel et al., arXiv 1910.10683)."""
 
 from bisect import bisect_left
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field
@@ -19,7 +19,7 @@ def _bucket_starts(buckets: int, limit: int) -> list[int]:
     wide = buckets - single
     # Bucket single + b starts at single × (limit/single)^(b/wide). In integers, no edge rounds the wrong way.
     starts = [bisect_left(range(limit), single ** (wide - b) * limit**b, key=lambda t: t**wide) for b in range(wide)]
-    return [*range(1, single), *starts]
+    return [min(start, limit) for start in [*range(1, single), *starts]]  # a low limit leaves some buckets empty
 
 
 class T5(Encoding):
@@ -28,21 +28,23 @@ class T5(Encoding):
     class Config(Spec):
         buckets: Annotated[int, Field(ge=2, le=512, multiple_of=2)] = 32
         """The number of buckets. Half of them hold one distance each, and half grow logarithmically."""
-        limit: Count = 128
-        """The distance from which all keys share the last bucket. Keep it within the training length."""
-        gain: Positive | Literal["head"] = 1.0
-        """Multiplies the table, which otherwise learns too slowly. "head" is sqrt(head_dim), the usual choice."""
+        limit: Count | None = None
+        """Keys from this distance on share a bucket. By default 3/4 of the training length; outside a study, 128."""
+        gain: Positive | Literal["head"] | None = None
+        """Multiplies the table, so that it learns faster. By default "head", sqrt(head_dim); outside a study, 1."""
+
+        def fill(self, sizes: StudySizes) -> Self:
+            # Longer inputs fill the last bucket, so training must reach it often.
+            return self.defaults(limit=max(3 * (sizes.train_id + 1) // 4, 1), gain="head")
 
     two_sided = True
 
     def __init__(self, config: Config, shape: Shape) -> None:
+        config = config.defaults(limit=128, gain=1.0)
         super().__init__(config, shape)
-        half = config.buckets // 2
-        self.gain = shape.head_dim**0.5 if config.gain == "head" else config.gain
-        if config.limit <= half:
-            raise InputError(f"must be above half the buckets, {half}", "limit")
+        self.gain = shape.head_dim**0.5 if config.gain == "head" else self.config.gain
         self.table = nn.Parameter(torch.randn(shape.heads, config.buckets) * shape.width**-0.5)
-        self.starts = _bucket_starts(config.buckets, config.limit)
+        self.starts = _bucket_starts(config.buckets, self.config.limit)
 
     def bias(self, distance: Tensor) -> Tensor:
         buckets = torch.bucketize(distance, constant(self.starts, distance), right=True)

@@ -1,13 +1,14 @@
 """xPos: RoPE whose pairs also fade with distance (Sun et al., arXiv 2212.10554)."""
 
 import math
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from lengthgen.attention import Tile
+from lengthgen.attention import Shape, Tile
 from lengthgen.attention.precision import assert_on_device, wide_dtype
-from lengthgen.config.spec import Positive
+from lengthgen.config.spec import Positive, StudySizes
 from lengthgen.encodings.rope import Rotation
 from lengthgen.encodings.sinusoidal import frequencies
 from lengthgen.errors import InputError
@@ -17,12 +18,18 @@ class XPos(Rotation):
     """RoPE in which pair k's share of the score fades by ((2k/d + gamma)/(1 + gamma))^(distance/scale_base)."""
 
     class Config(Rotation.Config):
-        scale_base: Positive = 512.0
-        """The distance over which a pair fades once. The paper uses half its training length."""
+        scale_base: Positive | None = None
+        """The distance over which a pair fades once. By default half the training length; outside a study, 512."""
         gamma: Positive = 0.4
         """With a larger gamma, the pairs fade less."""
 
+        def fill(self, sizes: StudySizes) -> Self:
+            return self.defaults(scale_base=(sizes.train_id + 1) / 2)  # the paper's 512 is half its training length
+
     needs_rising_ids = True
+
+    def __init__(self, config: Config, shape: Shape) -> None:
+        super().__init__(config.defaults(scale_base=512.0), shape)
 
     def id_span(self, dtype: torch.dtype) -> int:
         # The fade is split into a shrinking query and a growing key, so it has to restart before the key

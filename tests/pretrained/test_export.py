@@ -14,9 +14,8 @@ from lengthgen.pretrained import export
 from tests.support.commands import command, snapshot
 from tests.support.families import LENGTH
 from tests.support.probes import random_document, run_probe, save_model
-from tests.support.tiny_models import CHAT, LONGROPE, TRAINED, tiny, tokens
+from tests.support.tiny_models import CHAT, LLAMA3, LONGROPE, TRAINED, tiny, tokens
 
-LLAMA3 = {"rope_type": "llama3", "factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 OWN_YARN = {"rope_type": "yarn", "factor": 2.0, "attention_factor": 1.3, "beta_fast": 4.0, "rope_theta": 500.0}
 X = tokens(LENGTH)
 

@@ -59,6 +59,7 @@ OTHERS = {
     "mpt": {"max_seq_len": TRAINED},
 }
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [1.0, 2.0, 3.0, 4.0] * 2}
+LLAMA3 = {"rope_type": "llama3", "factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 CHAT = "<s>U:{{ messages[0].content }}<pad>{% if add_generation_prompt %}A:{% endif %}"
 WITH_VISION = {"gemma3": "gemma3_text", "llava": "llama", "qwen3_vl": "qwen3_vl_text"}
 IMAGE = 257

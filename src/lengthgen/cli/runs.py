@@ -236,7 +236,6 @@ def export(
     print(
         f"Wrote {out}. Loaded again by transformers alone, its logits are within {done.difference:.1e} of those of "
         f"lg.extend, at positions up to {done.last_position:,}.\n"
-        "Load it with transformers 5 or newer. Version 4 ignores its RoPE settings, and does not say so.\n"
     )
     if done.changes:
         print("Its config differs in:")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lengthgen.errors import InputError, require_extra
+from lengthgen.pretrained import version_4
 from lengthgen.pretrained.extension import (
     apply,
     call_options,
@@ -83,6 +84,7 @@ def export(
         model.save_pretrained(folder)
         tokenizer.model_max_length = max(tokenizer.model_max_length, method.length)
         tokenizer.save_pretrained(folder)
+        version_4.adapt_tokenizer(folder)
         for file, path in processor_files(name, config).items():
             shutil.copyfile(path, folder / file)
         del model, check  # two copies may not fit in memory

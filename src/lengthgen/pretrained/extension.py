@@ -13,6 +13,7 @@ from pydantic import Field
 from lengthgen.config.registry import as_table
 from lengthgen.config.spec import MAX_LENGTH, Length, Spec
 from lengthgen.errors import InputError, require_extra
+from lengthgen.pretrained import version_4
 from lengthgen.pretrained.methods import EXTENSIONS, ExtensionMethod, WindowExtension
 from lengthgen.pretrained.model_info import UnsupportedError, causal_model, claimed_length, global_rope, own_window
 from lengthgen.pretrained.override import AttentionOverride
@@ -228,14 +229,17 @@ def config_changes(method: ExtensionMethod, check: SelfCheck) -> dict[str, Any]:
 
 
 def changed_config(config: Any, changes: dict[str, Any]) -> Any:
-    """Copy a whole model's config, and apply the changes to its text config."""
+    """Copy a whole model's config for saving, and apply the changes to its text config."""
     config = copy.deepcopy(config)
     config.get_text_config().update(copy.deepcopy(changes))
+    version_4.add_rope_keys(config.get_text_config())
     return config
 
 
 def _rope(method: ExtensionMethod, rotary: RotaryModule, config: Any) -> dict[str, Any]:
     for entry in filter(None, [rotary.entry(method), rotary.longrope_entry(method)]):
+        if not version_4.can_hold(config, entry):
+            continue
         changes = rope_changes(config, entry)
         # A config class may refuse or rename a scaling as it is loaded. Phi-3 knows only LongRoPE.
         with suppress(Exception):

@@ -114,7 +114,7 @@ def test_export_keeps_the_dtype_and_takes_options(tmp_path):
     save_model(tmp_path / "model", "llama", rope_parameters=LLAMA3)
     tiny("llama", rope_parameters=LLAMA3).bfloat16().save_pretrained(tmp_path / "model")
     code, out, err = run_export(tmp_path / "model", "linear", tmp_path / "out", "factor=8")
-    assert (code, "llama.cpp has no flags" in out, "long_mscale" in out) == (0, True, True), out + err
+    assert (code, "No flags of llama.cpp" in out, "long_mscale" in out) == (0, True, True), out + err
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert (config["dtype"], config["rope_parameters"]["long_factor"][0]) == ("bfloat16", 8)
 
@@ -188,3 +188,23 @@ def test_a_probe_names_yarn_by_the_scaling_under_it(tmp_path, own):
     stored = [path.read_text() for path in (tmp_path / "probe").rglob("*.json")]
     assert stored
     assert any('"on_top_of": "llama3"' in content for content in stored) == bool(own)
+
+
+@pytest.mark.parametrize(("family", "method"), [("gpt2", "yarn"), ("gpt2", "sinks"), ("deepseek_v3", "self-extend")])
+def test_no_code_is_offered_for_a_method_that_does_not_apply(tmp_path, family, method):
+    code, _, err = run_export(save_model(tmp_path / "model", family), method, tmp_path / "out")
+    assert (code, "cannot be applied" in err, "lg.extend" in err) == (2, True, False), err
+
+
+def test_an_adapters_export_is_not_said_to_equal_the_original(llama, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    code, out, err = run_export(tmp_path / "adapter", "yarn", tmp_path / "out")
+    assert (code, "original" in out.replace("original_max", "").replace(str(tmp_path), "")) == (0, False), out + err
+
+
+@pytest.mark.parametrize(("method", "served"), [("ntk", False), ("yarn", True)])
+def test_vllm_is_offered_gpt_oss_only_under_yarn(tmp_path, method, served):
+    model = save_model(tmp_path / "model", "gpt_oss", rope_parameters=OWN_YARN)
+    code, out, err = run_export(model, method, tmp_path / "out")
+    assert (code, "vllm serve" in out) == (0, served), out + err

@@ -3,16 +3,23 @@
 LENGTHGEN_TRANSFORMERS_4 names a folder from `pip install --target`, and `llama-server` is found on the PATH.
 """
 
+import json
 import os
+import shlex
+import shutil
+import socket
 import subprocess
 import sys
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 import lengthgen as lg
-from tests.support.commands import command
+from benchmarks.gguf_file import write_gguf
+from tests.support.commands import command, wait_until
 from tests.support.families import LENGTH
 from tests.support.probes import save_model
 from tests.support.tiny_models import CHAT, LLAMA3, TRAINED, byte_tokenizer, tiny, tokens
@@ -81,3 +88,43 @@ def test_transformers_4_gives_the_same_logits_and_tokens(tmp_path):
     again = AutoTokenizer.from_pretrained(export)
     assert torch.load(export / "found.pt")["tokens"] == again.encode(TEXT) == tokenizer.encode(TEXT)
     assert "<extra>" in again.all_special_tokens
+
+
+def ask(port, path, body=None):
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("POST" if body else "GET", path, body and json.dumps(body))
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+
+def is_ready(port):
+    with suppress(ConnectionError):
+        return ask(port, "/health")[0] == 200
+    return False
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on the PATH")
+@pytest.mark.parametrize("method", ["linear", "ntk", "yarn"])
+def test_llama_server_answers_past_the_trained_length(tmp_path, method):
+    flags = shlex.split(exported(save_model(tmp_path / "model", "llama"), method, tmp_path / "out").splitlines()[-1])
+    model = tiny("llama")
+    write_gguf(model, byte_tokenizer(), tmp_path / "model.gguf")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    x = tokens(LENGTH - 8)
+    place = ["--host", "127.0.0.1", "--port", str(port), "--threads", "1"]
+    server = subprocess.Popen(["llama-server", "--model", tmp_path / "model.gguf", *place, *flags])
+    try:
+        wait_until(lambda: server.poll() is not None or is_ready(port))
+        assert server.poll() is None
+        ascii_only = [[token, False] for token in range(94, 258)]  # a broken character has no probabilities
+        body = {"prompt": x[0].tolist(), "n_predict": 1, "n_probs": 20, "temperature": 0, "logit_bias": ascii_only}
+        status, reply = ask(port, "/completion", body)
+    finally:
+        server.kill()
+        server.wait()
+    assert status == 200, reply
+    found = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
+    with lg.extend(model, method, length=LENGTH):
+        wanted = model(x).logits[0, -1].log_softmax(-1)
+    assert list(found.values()) == pytest.approx(wanted[list(found)].tolist(), abs=0.02)

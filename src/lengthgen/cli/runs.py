@@ -243,13 +243,18 @@ def export(
             print(f"  {key}: {json.dumps(value)}")
     else:
         print(f"{method} changes nothing at this length, so the config is the model's own.")
-    print("\nvLLM, from its source (not run). The original model can stand in for the folder:")
-    print(f"  {snippets.vllm_command(out, done.original, done.changes, done.method.length)}")
+    serve = snippets.vllm_command(out, done.original, done.changes, done.method.length)
+    if serve is None:
+        print("\nvLLM cannot take these RoPE settings for this family.")
+    else:
+        print(f"\nvLLM, from its source (not run):\n  {serve}")
     flags = snippets.llama_cpp_flags(done.original, done.changes, done.method.length)
     if flags is None:
-        print("\nllama.cpp has no flags that do the same for this model.")
+        print("\nNo flags of llama.cpp are known to do the same for this model.")
+    elif snippets.UNKNOWN_ARCHITECTURE in flags:
+        print(f"\nllama.cpp, on a GGUF file of these weights. For ARCH, put its general.architecture:\n  {flags}")
     else:
-        print(f"\nllama.cpp, on a GGUF file of the original model:\n  {flags}")
+        print(f"\nllama.cpp, on a GGUF file of these weights:\n  {flags}")
     return 0
 
 

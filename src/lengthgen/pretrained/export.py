@@ -17,7 +17,7 @@ from lengthgen.pretrained.extension import (
     changed_config,
     choose_method,
     config_changes,
-    require_config_form,
+    require_applicable,
 )
 from lengthgen.pretrained.loading import load_config, load_pretrained, processor_files
 from lengthgen.pretrained.methods import ExtensionMethod, WindowExtension
@@ -58,14 +58,17 @@ def export(
     out = out.resolve()
     config = load_config(name, trust_code)
     kind, method = choose_method(config, table, length, train_length)
+    model, tokenizer = load_pretrained(name, device, "auto", trust_code)
+    check = SelfCheck(causal_model(model))
     try:
-        require_config_form(method)  # before the weights are fetched
-        model, tokenizer = load_pretrained(name, device, "auto", trust_code)
-        check = SelfCheck(causal_model(model))
+        require_applicable(method, check)  # so that the code below is offered only where it runs
+    except UnsupportedError as error:
+        raise InputError(f'"{kind}" cannot be applied to {name}: {error}') from error
+    try:
         changes = config_changes(method, check)
     except UnsupportedError as error:
         raise InputError(
-            f'"{kind}" cannot be exported: {error}. Where it applies, run it from Python instead:\n\n'
+            f'"{kind}" cannot be exported: {error}. Run it from Python instead:\n\n'
             + generation_code(kind, call_options(method, config))
         ) from error
 

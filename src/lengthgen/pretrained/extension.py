@@ -201,15 +201,10 @@ def redundancy(method: ExtensionMethod, model: Any) -> str | None:
     return f"every layer of this model already sees only the last {window:,} tokens"
 
 
-def require_config_form(method: ExtensionMethod) -> None:
-    """Refuse a method that no model's config can hold."""
-    if method.scaling() is None and type(method) not in (ExtensionMethod, WindowExtension):
-        raise UnsupportedError("transformers has no setting for it")
-
-
 def config_changes(method: ExtensionMethod, check: SelfCheck) -> dict[str, Any]:
     """The keys of the text config with which transformers gives the logits of `extend`. There may be none."""
-    require_config_form(method)
+    if method.scaling() is None and type(method) not in (ExtensionMethod, WindowExtension):
+        raise UnsupportedError("transformers has no setting for it")
     if type(method) is ExtensionMethod:
         return {}
     config = check.model.config.get_text_config()

@@ -10,7 +10,32 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from lengthgen.pretrained.model_info import GLOBAL, global_rope, has_local_rope
+from lengthgen.pretrained.model_info import GLOBAL, claimed_length, global_rope, has_local_rope
+
+UNKNOWN_ARCHITECTURE = "ARCH"
+# The `general.architecture` of a GGUF file, by the `model_type` of the text config.
+_GGUF_ARCHITECTURES = {
+    "cohere": "command-r",
+    "gemma": "gemma",
+    "gemma2": "gemma2",
+    "gemma3_text": "gemma3",
+    "gpt_neox": "gptneox",
+    "gpt_oss": "gpt-oss",
+    "lfm2": "lfm2",
+    "llama": "llama",
+    "llama4_text": "llama4",
+    "mistral": "llama",
+    "mixtral": "llama",
+    "olmo3": "olmo2",
+    "phi3": "phi3",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_vl_text": "qwen3vl",
+    "smollm3": "smollm3",
+}
+# vLLM's code for these families reads any RoPE settings as one of a few kinds.
+_VLLM_ROPE_TYPES = {"gpt_oss": ("yarn",), "deepseek_v2": ("default", "yarn"), "deepseek_v3": ("default", "yarn")}
 
 
 def call_text(method: str, options: dict[str, Any]) -> str:
@@ -37,36 +62,48 @@ def export_command(model: str, method: str, options: dict[str, Any]) -> str:
     return shlex.join([*words, "--out", "extended"])
 
 
-def vllm_command(folder: Path, config: Any, changes: dict[str, Any], length: int) -> str:
-    """The command that serves a model with these changes to its config.
+def vllm_command(folder: Path, config: Any, changes: dict[str, Any], length: int) -> str | None:
+    """The command that serves a model with these changes to its config, or None if vLLM cannot take them.
 
     vLLM's own "ntk" and "dynamic" have other formulas, so they are given as a larger base, as in the config.
     """
     changes = copy.deepcopy(changes)
     rope = _changed_rope(changes)
+    text = config.get_text_config()
+    known_types = _VLLM_ROPE_TYPES.get(text.model_type)
+    if rope and known_types and rope["rope_type"] not in known_types:
+        return None
+    if not changes:  # vLLM refuses a length above the config's
+        length = min(length, claimed_length(config) or length)
     if rope.get("rope_type") == "longrope":  # vLLM ignores attention_factor under LongRoPE
         rope["short_mscale"] = rope["long_mscale"] = rope["attention_factor"]
     words = ["vllm", "serve", str(folder), "--max-model-len", str(length)]
     if changes:
-        overrides = changes if config.get_text_config() is config else {"text_config": changes}
+        overrides = changes if text is config else {"text_config": changes}
         words += ["--hf-overrides", json.dumps(overrides)]
     return shlex.join(words)
 
 
 def llama_cpp_flags(config: Any, changes: dict[str, Any], length: int) -> str | None:
-    """The flags that make these changes to a GGUF file of the original model, or None if no flags do."""
+    """The flags that make these changes to a GGUF file of the model, or None if none are known to."""
     if "sliding_window" in changes:
         return None
+    text = config.get_text_config()
     flags = f"--ctx-size {length}"
+    if length > getattr(text, "max_position_embeddings", length):
+        # llama-server cuts --ctx-size down to the length that the file claims.
+        architecture = _GGUF_ARCHITECTURES.get(text.model_type, UNKNOWN_ARCHITECTURE)
+        flags += f" --override-kv {architecture}.context_length=int:{length}"
     rope = _changed_rope(changes)
     if not rope:
         return flags
     kind = rope["rope_type"]
     factor = rope.get("factor", 1)
     usual_gain = 1 + 0.1 * math.log(factor)
-    if kind == "longrope" or not math.isclose(rope.get("attention_factor") or usual_gain, usual_gain, rel_tol=1e-3):
+    if kind not in ("default", "linear", "yarn") or rope.get("mscale_all_dim"):
         return None
-    text = config.get_text_config()
+    if not math.isclose(rope.get("attention_factor") or usual_gain, usual_gain, rel_tol=1e-3):
+        return None
     if has_local_rope(text) and rope["rope_theta"] != global_rope(text)["rope_theta"]:
         return None  # in some families the flag reaches the local layers too
     if kind == "default":

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,10 @@ from peft import LoraConfig, get_peft_model
 
 import lengthgen as lg
 from lengthgen.pretrained import export
-from tests.support.commands import command, snapshot
+from tests.support.commands import command, snapshot, wait_until
 from tests.support.families import LENGTH
 from tests.support.probes import random_document, run_probe, save_model
+from tests.support.processes import Command
 from tests.support.tiny_models import CHAT, LLAMA3, LONGROPE, TRAINED, tiny, tokens
 
 OWN_YARN = {"rope_type": "yarn", "factor": 2.0, "attention_factor": 1.3, "beta_fast": 4.0, "rope_theta": 500.0}
@@ -208,3 +210,28 @@ def test_vllm_is_offered_gpt_oss_only_under_yarn(tmp_path, method, served):
     model = save_model(tmp_path / "model", "gpt_oss", rope_parameters=OWN_YARN)
     code, out, err = run_export(model, method, tmp_path / "out")
     assert (code, "vllm serve" in out) == (0, served), out + err
+
+
+def stall_before_the_check():
+    def stall(*_):
+        print("stalled", flush=True)
+        time.sleep(120)
+
+    export._require_match = stall
+
+
+def test_the_next_export_removes_what_a_killed_one_left(llama, tmp_path):
+    parent = tmp_path / "models"
+    arguments = ["export", llama, "yarn", "--length", LENGTH, "--out", parent / "first", "--device", "cpu"]
+    first = Command(arguments, tmp_path / "log", prepare=stall_before_the_check)
+    try:
+        wait_until(lambda: "stalled" in first.output)
+        (hidden,) = parent.iterdir()
+        assert run_export(llama, "yarn", parent / "second").code == 0
+        assert list(hidden.rglob("*.safetensors")), "a running export is left alone"
+    finally:
+        first.kill()
+        first.wait()
+    (parent / ".lengthgen-export-mine/model").mkdir(parents=True)
+    assert run_export(llama, "yarn", parent / "third").code == 0
+    assert sorted(path.name for path in parent.iterdir()) == [".lengthgen-export-mine", "second", "third"]

@@ -2,7 +2,8 @@
 
 import shutil
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,10 +25,14 @@ from lengthgen.pretrained.methods import ExtensionMethod, WindowExtension
 from lengthgen.pretrained.model_info import UnsupportedError, causal_model
 from lengthgen.pretrained.self_check import SelfCheck, centred
 from lengthgen.pretrained.snippets import generation_code
+from lengthgen.store.locks import is_held, locked
 
 _SPREAD_TOKENS = 256
 _MOST_TOKENS = 4096
 _COMPARED_TOKENS = 64
+_SCRATCH_PREFIX = ".lengthgen-export-"
+_LOCK = "export.lock"
+_STAGED = "model"
 
 
 class MismatchError(Exception):
@@ -80,9 +85,7 @@ def export(
         apply(tried, check, undo)
         wanted = _logits(model, inputs)
 
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-        folder = Path(scratch) / "model"
+    with _staging(out.parent) as folder:
         model.config = changed_config(model.config, changes)
         model.save_pretrained(folder)
         tokenizer.model_max_length = max(tokenizer.model_max_length, method.length)
@@ -104,6 +107,18 @@ def export(
         else:
             folder.replace(out)
     return Export(method, config, changes, int(inputs["position_ids"].max()) + 1, float((found - wanted).abs().max()))
+
+
+@contextmanager
+def _staging(parent: Path) -> Iterator[Path]:
+    """Yield a hidden place in `parent` for the model, after removing any that a killed export left there."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for lock in parent.glob(f"{_SCRATCH_PREFIX}*/{_LOCK}"):
+        # An export that has no model yet may be about to take its lock.
+        if lock.with_name(_STAGED).is_dir() and not is_held(lock):
+            shutil.rmtree(lock.parent, ignore_errors=True)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=_SCRATCH_PREFIX) as scratch, locked(Path(scratch, _LOCK), 0):
+        yield Path(scratch, _STAGED)
 
 
 def _require_match(found: Tensor, wanted: Tensor, stock: Tensor, tolerance: float) -> None:

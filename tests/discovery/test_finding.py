@@ -182,6 +182,17 @@ def test_the_chance_of_a_new_context_is_near_its_frequency(sparse):
     assert sparse.chance(15) == pytest.approx(sum(new) / len(new), abs=0.06)
 
 
+@pytest.mark.parametrize(
+    ("task", "count", "open_", "words"),
+    [(rules.bracket_depth, 20_000, 20, "over 99%"), (rules.ternary_difference, 2500, 0, "under 1%")],
+)
+def test_the_chance_on_long_inputs_is_what_long_inputs_meet(task, count, open_, words):
+    found, rng = find(draw(task, count)), random.Random(1)
+    assert [follow(found.rule, task(rng, 1000)[0]) for _ in range(20)].count(None) == open_
+    (note,) = [note for note in explanation.notes(found) if "never showed" in note]
+    assert note.endswith(words)
+
+
 @pytest.fixture
 def few_questions(monkeypatch):
     monkeypatch.setattr("lengthgen.discovery.finding._ENOUGH_PAIRS", 2500)

@@ -94,6 +94,13 @@ def swap_ie(rng, length):
     return (text := word(rng, length, ascii_lowercase)), text.replace("ie", "ei")
 
 
+def bracket_depth(rng, length):
+    """The depth after each bracket, from 0 to 9. Short prompts never stay at the cap."""
+    text = word(rng, length, "()")
+    depths = accumulate(text, lambda depth, sign: min(max(depth + (1 if sign == "(" else -1), 0), 9), initial=0)
+    return text, "".join(map(str, depths))[1:]
+
+
 def swap_ends(prompt):
     return prompt[-1] + prompt[1:-1] + prompt[0]
 

@@ -128,17 +128,17 @@ def notes(found: Fit) -> list[str]:
     if asked:
         basis += f", {len(asked):,} of them from the oracle and of length up to {max(asked):,}"
     shown = len(rule.entries(rule.shown))
+    unshown, unknown = found.long_chances(LONG)
     sentences = [
         layout(rule.template, rule.alignment.form),
         f"each character follows from {len(taps)}: {'; '.join(map(_tap_name, taps))}",
         f"{basis}, which show {shown:,} {'context' if shown == 1 else 'contexts'}",
-        f"the chance that an input of length {LONG:,} meets a context that they never showed is "
-        + percent(found.chance(LONG)),
+        f"the chance that an input of length {LONG:,} meets a context that they never showed is " + percent(unshown),
     ]
     if rule.inferred:
         sentences.append(
             f"inferring {len(rule.entries(rule.inferred)):,} more from those that behave alike leaves a chance of "
-            + percent(found.chance(LONG, inferring=True))
+            + percent(unknown)
         )
     if found.exceptions:
         count = count_lines(found.exceptions)

@@ -125,7 +125,7 @@ def _fit_with_oracle(evidence: Evidence, function: Function) -> Fit:
         else:
             found = _fit_rule(evidence)
     if max(evidence.tests) < explanation.LONG:
-        long = list(islice(oracle.ask(oracle.prompts(10 * _LONG_TESTS, explanation.LONG)), _LONG_TESTS))
+        long = list(islice(oracle.ask(oracle.prompts.draw(10 * _LONG_TESTS, explanation.LONG)), _LONG_TESTS))
         if not long:
             raise InputError(f"the oracle answered none of the prompts of length {explanation.LONG:,}")
         evidence.tests[explanation.LONG] = long

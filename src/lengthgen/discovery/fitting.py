@@ -9,13 +9,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from lengthgen.discovery.evidence import Case, Evidence, Known
+from lengthgen.discovery.prompts import PromptSource
 from lengthgen.tasks.rule import BLANK, Alignment, Doubts, Rule
 
 MOST_CONTEXTS = 200_000
@@ -27,6 +28,7 @@ _MAJORITY = 0.95
 _MOST_WRONG = 0.02
 _MOST_SINGLES = 0.6
 """If more of the characters than this have a context of their own, too little is known to infer the rest."""
+_LONG_PROMPTS = 100
 _MOST_COPIES = 3
 """A pair counts at most this often, however many copies the file has."""
 
@@ -93,6 +95,26 @@ class Fit:
         shown = self.rule.entries(self.rule.shown)
         rare = {context: character for context, character in shown.items() if support[context] < 2}
         return Doubts(_as_text(rare), _as_text(contradicted))
+
+    def long_chances(self, length: int) -> tuple[float, float]:
+        """The chance that an input of this length meets a context that is not shown, and one not inferred either.
+
+        Counts of short pairs miss the contexts that only long inputs reach, such as a counter at its cap. So the rule
+        is also run on long prompts, and the greater estimate holds.
+        """
+        rule = self.rule
+        shown = set(rule.entries(rule.shown))
+        prompts = list(islice(PromptSource(self.evidence).draw(10 * _LONG_PROMPTS, length), _LONG_PROMPTS))
+        unshown = 0
+        unknown = 0
+        for fields in prompts:
+            written, ended = rule.write(fields)
+            # The end is left to the counts, since a drawn prompt may be no part of the task, as 1 − 2 is not.
+            contexts = rule.alignment.contexts(fields, written)[:length]
+            unshown += not shown.issuperset(contexts)
+            unknown += not ended and len(written) < length
+        tried = max(len(prompts), 1)
+        return max(self.chance(length), unshown / tried), max(self.chance(length, inferring=True), unknown / tried)
 
     def chance(self, length: float | None = None, inferring: bool = False) -> float:
         """The chance that an input meets a new context. Its length is by default like those of the pairs.

@@ -1,22 +1,19 @@
 """Asks a function of the user's for the answers to prompts that are drawn like those of the pairs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import compress, pairwise
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-
-import numpy as np
 
 from lengthgen.config.registry import import_named, user_file
 from lengthgen.data.documents import clean_text
 from lengthgen.discovery.evidence import Case, Evidence, Known
 from lengthgen.discovery.fitting import Fit
+from lengthgen.discovery.prompts import PromptSource
 from lengthgen.discovery.search import REACH
 from lengthgen.errors import InputError, describe, shorten, suggest
 from lengthgen.tasks.rule import Fields, Rule
 
 Function = Callable[[str], object]
 _CHECKED_PAIRS = 50
-_MOST_SAMPLES = 20_000
 _DRAWN = 100_000
 """The prompts of length 10 that a round looks through for new contexts."""
 _LONGER = 200
@@ -37,44 +34,14 @@ def find_function(name: str) -> Function:
     return functions[wanted]
 
 
-class _FieldSource:
-    """Draws texts from a Markov chain, in which each character follows the one before it as in some samples."""
-
-    def __init__(self, samples: Sequence[str]) -> None:
-        self._characters = "".join(samples)
-        self._lasts = {text[-1:] for text in samples}
-        # A lone character may be one that starts no longer text, as 0 is among numbers.
-        self._lone = [text for text in samples if len(text) == 1]
-        self._after: dict[str, list[str]] = {}
-        for text in samples:
-            if len(text) > 1:
-                for before, character in pairwise(["", *text]):
-                    self._after.setdefault(before, []).append(character)
-
-    def draw(self, rng: np.random.Generator, length: int) -> str | None:
-        """Draw a text. None if it ends in a character that ends no sample."""
-        text = [""]
-        for share in rng.random(length).tolist():
-            usual = self._lone if length == 1 else self._after.get(text[-1])
-            choices = usual or self._characters
-            text.append(choices[int(share * len(choices))])
-        return "".join(text) if text[-1] in self._lasts else None
-
-
 class Oracle:
     """Adds new pairs. A prompt that the function refuses, or answers with a character that no pair has, is dropped."""
 
     def __init__(self, function: Function, evidence: Evidence) -> None:
         self.function = function
         self.evidence = evidence
-        self._rng = np.random.default_rng(0)
-        self._samples = evidence.cases[:_MOST_SAMPLES]
-        self._sources = [_FieldSource(texts) for texts in zip(*(case.fields for case in self._samples), strict=True)]
-        self._characters = set("".join(case.pair.answer for case in self._samples))
-        self._taken = {case.fields for case in evidence.all_cases}
-        gaps = {case.length - len(field) for case in self._samples for field in compress(case.fields, evidence.grows)}
-        self._keeps_gaps = len(gaps) <= 2
-        """Whether the sizes of a prompt's long fields differ by a fixed amount, and not in proportion."""
+        self.prompts = PromptSource(evidence)
+        self._characters = set("".join(case.pair.answer for case in self.prompts.samples))
         self._check()
 
     def answer(self, prompt: str) -> str | None:
@@ -98,16 +65,6 @@ class Oracle:
     def confirms(self, pair: Known) -> bool:
         return not pair.lines or self.answer(pair.prompt) == pair.answer
 
-    def prompts(self, tries: int, length: int | None = None) -> Iterator[Fields]:
-        """Draw new prompts, each shaped like one of the pairs, and stretched to a length if one is given."""
-        for at in self._rng.integers(len(self._samples), size=tries).tolist():
-            sizes = self._sizes(self._samples[at], length)
-            drawn = [source.draw(self._rng, size) for source, size in zip(self._sources, sizes, strict=True)]
-            fields = tuple(text for text in drawn if text is not None)
-            if len(fields) == len(drawn) and fields not in self._taken:
-                self._taken.add(fields)
-                yield fields
-
     def may_be_wrong(self, pair: Known) -> bool:
         return bool(pair.lines) and (not self.evidence.strict or pair in self.evidence.misfits)
 
@@ -118,7 +75,7 @@ class Oracle:
 
     def add_pairs(self, tries: int) -> bool:
         """Add pairs like those of the file to the evidence. Say whether any was added."""
-        more = list(self.ask(self.prompts(max(tries, 0))))
+        more = list(self.ask(self.prompts.draw(max(tries, 0))))
         self.evidence.cases += more
         return bool(more)
 
@@ -149,28 +106,18 @@ class Oracle:
             return not shown.issuperset(alignment.contexts(fields, rule.write(fields).text))
 
         longest = max(min(self.evidence.tests), 10)
-        for case in self.ask(filter(is_new, self.prompts(_DRAWN * 10 // longest))):
+        for case in self.ask(filter(is_new, self.prompts.draw(_DRAWN * 10 // longest))):
             cases.append(case)
             shown.update(alignment.contexts(case.fields, case.written(alignment.form)))
-        for case in self.ask(self.prompts(_LONGER, 2 * longest + 2 * REACH)):
+        for case in self.ask(self.prompts.draw(_LONGER, 2 * longest + 2 * REACH)):
             text, ended = rule.write(case.fields)
             if not ended or text != case.written(alignment.form):
                 cases.insert(0, case)  # the search reads the first ones
         return len(cases) > before
 
-    def _sizes(self, sample: Case, length: int | None) -> Iterator[int]:
-        """Yield the size of each field of a sample, once its prompt is stretched to a length."""
-        for field, grows in zip(sample.fields, self.evidence.grows, strict=True):
-            if length is None or not grows:
-                yield len(field)
-            elif self._keeps_gaps:
-                yield length - (sample.length - len(field))
-            else:
-                yield round(len(field) * length / sample.length)
-
     def _check(self) -> None:
         """Refuse a function that does another task than the pairs."""
-        pairs = [case.pair for case in self._samples[:_CHECKED_PAIRS]]
+        pairs = [case.pair for case in self.prompts.samples[:_CHECKED_PAIRS]]
         others = [pair for pair in pairs if not self.confirms(pair)]
         if len(others) > len(pairs) / 5:
             prompt, answer, _ = others[0]

@@ -78,6 +78,11 @@ def test_a_problem(tmp_path, finished, digits):
         assert "the most is 10,000,000" in output or "need at least" in output
 
 
+def test_a_prompt_for_a_model_of_pairs(tmp_path):
+    run = STORED / "format-1-pairs/out/runs/pairs-seed0"
+    assert "need at least" in refusal(tmp_path, "solve", run, "1" * 9_000_000)
+
+
 @pytest.mark.parametrize(
     "command",
     [

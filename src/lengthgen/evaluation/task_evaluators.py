@@ -144,8 +144,9 @@ class PairsEvaluator(ExactMatchEvaluator):
         def ids_of(response: list[int]) -> Tensor:
             return solver.model.batch(task.frame(problem, response), np.random.default_rng(0)).ids
 
-        solver.require_room(task.pose(problem).tokens.shape[1])
-        draft = [1] * (task.answer_room(len(problem)) + 1)
+        room = task.answer_room(len(problem)) + 1
+        solver.require_room(len(problem) + room)
+        draft = [1] * room
         while True:  # a scheme may have too few IDs for all that room
             try:
                 ids = ids_of(draft)

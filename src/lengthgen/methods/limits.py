@@ -68,6 +68,16 @@ def check_input(method: Method, tokens: int, device: str, key: str = "") -> None
     require_memory(size, f"the keys and values of {tokens:,} tokens", device, key)
 
 
+def check_decoding(method: Method, tokens: int, unbounded: int, device: str) -> None:
+    """Refuse to decode this many tokens if they cannot fit. `unbounded` counts the blocks that keep every key."""
+    assert method.model.head_dim is not None
+    check_input(method, tokens, device)
+    per_token = unbounded * (24 + 8 * method.model.heads * method.model.head_dim)
+    if device == "cpu":  # where the example lies too
+        per_token += _BYTES_PER_TOKEN
+    require_memory(per_token * tokens, f"the keys and values of {tokens:,} tokens", device)
+
+
 def check_tests(
     method: Method, task: DataSource, size: Size, examples: int, device: str, section: str = "eval."
 ) -> None:

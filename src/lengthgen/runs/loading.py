@@ -16,7 +16,7 @@ from lengthgen.diagnostics.diagnosis import Diagnosis, diagnose
 from lengthgen.errors import InputError
 from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator, evaluator_for
 from lengthgen.evaluation.predictor import Attempt, Progress, Solver
-from lengthgen.methods.limits import check_input
+from lengthgen.methods.limits import check_decoding
 from lengthgen.runs.measuring import certify_run
 from lengthgen.runs.stored import StoredRun
 from lengthgen.store.records import dump_briefly
@@ -108,8 +108,15 @@ def attempt(stored: StoredRun, predictor: DecoderPredictor, problem: str, progre
     """Solve a problem, and compare the model's answer with the right one, if that is known."""
     if not isinstance(stored.task, Task):
         raise InputError(f"{stored.folder.path} is a language model, which has no problems to solve")
-    require_room = partial(check_input, stored.method, device=str(predictor.decoder.head.weight.device))
-    return evaluator_for(stored.task).attempt(Solver(predictor, require_room, progress), stored.task, problem)
+    decoder = predictor.decoder
+    unbounded = decoder.config.loops * sum(not pattern.uses("earliest") for pattern in decoder.patterns)
+    require_room = partial(check_decoding, stored.method, unbounded=unbounded, device=str(decoder.head.weight.device))
+    try:
+        return evaluator_for(stored.task).attempt(Solver(predictor, require_room, progress), stored.task, problem)
+    except (MemoryError, RuntimeError) as error:  # the estimate is a lower bound
+        if isinstance(error, RuntimeError) and "memory" not in str(error).lower():
+            raise
+        raise InputError(f"out of memory on a problem of {len(problem):,} characters. Give a shorter one.") from None
 
 
 def load(run: str | Path, *, method: str | None = None, device: str = "cpu", trust_code: bool = False) -> TrainedModel:

@@ -9,8 +9,9 @@ from lengthgen.pretrained.methods import EXTENSIONS
 from lengthgen.pretrained.predictor import ContextReader, Request
 from lengthgen.pretrained.self_check import SelfCheck
 from lengthgen.probe.passages import select
-from lengthgen.probe.quizzes.quiz import PromptWriter, frame_of
+from lengthgen.probe.quizzes.quiz import PromptWriter
 from lengthgen.probe.quizzes.tasks import task_quizzes
+from lengthgen.probe.quizzes.whole_text import WholeText
 
 pytestmark = pytest.mark.hub
 
@@ -23,8 +24,8 @@ def loaded():
         if "hub" not in str(error):
             raise
         pytest.skip(str(error))
-    frame = frame_of(tokenizer, True)
-    return model, PromptWriter(HFTokenizer(tokenizer.backend_tokenizer), frame)
+    whole = WholeText(tokenizer, True)
+    return model, PromptWriter(HFTokenizer(tokenizer.backend_tokenizer), whole.frame(), whole)
 
 
 def test_it_answers_keys_with_a_code_and_not_in_prose(loaded):
@@ -32,8 +33,8 @@ def test_it_answers_keys_with_a_code_and_not_in_prose(loaded):
     filler = select("sample", "text", writer.tokenizer, 1025, 8).documents[4][0].tokens.tolist()
     _, quiz, _ = task_quizzes(writer, filler, 1024, 505, quick=False)
     asked, decode = quiz.questions[:8:2], writer.tokenizer.decode
-    requests = [Request(writer.ending(one), len(writer.encode(" 12345")), lambda _: False) for one in asked]
-    context = writer.frame.head + quiz.context(1024 - writer.overhead(quiz.questions))
+    context, endings = writer.prompts(quiz.context(1024 - writer.overhead(quiz.questions)), asked)
+    requests = [Request(ending, len(writer.encode(" 12345")), lambda _: False) for ending in endings]
     stock = EXTENSIONS.choose({"kind": "stock"}).build(8192, 8192)
     outputs = ContextReader(SelfCheck(model), []).ask(stock, context, requests, False).outputs
     assert [decode(output).strip().isdigit() for output in outputs] == [True] * 4

@@ -4,14 +4,16 @@ import pytest
 
 from lengthgen.errors import InputError
 from lengthgen.probe.quizzes.pass_keys import pass_key_quizzes
-from lengthgen.probe.quizzes.quiz import Frame, PromptWriter
+from lengthgen.probe.quizzes.quiz import PromptWriter
+from lengthgen.probe.quizzes.whole_text import Frame, WholeText
 from tests.support.probes import BYTE_TOKENS
 from tests.support.tiny_models import byte_tokenizer
 
 
-def test_prompts_have_their_size_and_their_needles_whole():
+@pytest.mark.parametrize("whole", [None, WholeText(byte_tokenizer(), False)])
+def test_prompts_have_their_size_and_their_needles_whole(whole):
     filler = BYTE_TOKENS.encode("x" * 600)[0]
-    writer = PromptWriter(BYTE_TOKENS, Frame([], []))
+    writer = PromptWriter(BYTE_TOKENS, Frame([], []), whole)
     for quiz in pass_key_quizzes("passkey", 3) + pass_key_quizzes("multikey", 3):
         tokens, answers = quiz.write(writer, filler, 500)
         text = byte_tokenizer().decode(tokens)

@@ -7,7 +7,9 @@ import pytest
 
 from lengthgen.config.registry import built_in_kind
 from lengthgen.probe.quizzes.questions import read_questions
-from lengthgen.probe.quizzes.quiz import USER_TASK, Question, frame_of
+from lengthgen.probe.quizzes.quiz import USER_TASK, Question
+from lengthgen.probe.quizzes.whole_text import WholeText
+from tests.support import readers
 from tests.support.probes import probe_rows, probe_values, random_document, run_probe, save_model
 from tests.support.readers import TOKENIZER, read_by_rule
 from tests.support.tiny_models import CHAT, byte_tokenizer
@@ -132,6 +134,8 @@ def test_other_text_does_not_give_an_answer_away(folder, tmp_path, monkeypatch):
         ("document,question,answer\nd,q,May 2031.", ("May 2031",)),
         ("document,question,answer\nd,q,[12]", ("[12]",)),
         ("document,question,answer\nd,q,B", ("B",)),
+        ("document,question,answer\nd,q,Marisol Okafor; Okafor", ("Marisol Okafor", "Okafor")),
+        ("document,question,answer\nd,q,['one; two']", ("one; two",)),
     ],
 )
 def test_the_right_answers_in_a_cell(tmp_path, text, references):
@@ -142,7 +146,7 @@ def test_the_right_answers_in_a_cell(tmp_path, text, references):
 
 def test_a_template_prints_the_same_date_on_any_day():
     tokenizer = byte_tokenizer(template="{{ strftime_now('%d %b %Y') }}" + CHAT)
-    assert tokenizer.decode(frame_of(tokenizer, True).head).startswith("01 Jan 2025")
+    assert tokenizer.decode(WholeText(tokenizer, True).frame().head).startswith("01 Jan 2025")
 
 
 def test_a_spreadsheet_of_questions_gives_the_same(folder, tmp_path, monkeypatch):
@@ -200,8 +204,36 @@ def test_bad_questions(folder, tmp_path, monkeypatch, rows, words):
         (USER_TASK, ["1,000"], "1000 in all", 1, True),
         (USER_TASK, ["No"], "Yes, and there is no fee.", 0, False),
         (USER_TASK, ["No"], "The answer is no, not yes.", 1, True),
+        (USER_TASK, ["29"], "$29.00. It", 1, True),
+        (USER_TASK, ["29"], "$29.0", 1, False),
+        (USER_TASK, ["29"], "$29.05.", 0, False),
+        (USER_TASK, ["2.50"], "2.5 km", 1, True),
+        (USER_TASK, ["1"], "1.000 Euro", 0, False),
+        (USER_TASK, ["29"], "\u0662\u0669 in all", 1, True),
+        (USER_TASK, ["北京。"], "北京", 1, True),
+        (USER_TASK, ["2031年"], "是 2031 年。", 1, True),
+        (USER_TASK, ["是"], "不是", 0, False),
+        (USER_TASK, ["是"], "答案是:不是。", 0, False),
+        (USER_TASK, ["是"], "是的,不是免费的。", 1, True),
+        (USER_TASK, ["不是"], "否。", 1, True),
+        (USER_TASK, ["北京"], "首都不是北京。", 0, False),
+        (USER_TASK, ["三"], "十三个", 0, False),
+        (USER_TASK, ["राम"], "रामायण में", 0, False),
+        (USER_TASK, ["нет"], "Да, нет сомнений.", 0, False),
+        (USER_TASK, ["true"], "That is not true.", 0, False),
+        (USER_TASK, ["Ada King"], "**Ada** King.", 1, True),
     ],
 )
 def test_how_an_answer_is_scored(task, references, output, score, is_answered):
     question = Question(task, "", "", "", tuple(references), 0)
     assert (question.score(output), question.is_answered(output)) == (score, is_answered)
+
+
+@pytest.mark.parametrize(("words", "is_cut"), [(10, False), (40, True)])
+def test_a_long_reply_is_heard_out_or_reported_as_cut(words, is_cut, folder, tmp_path, monkeypatch):
+    answer = readers.answer
+    monkeypatch.setattr(readers, "answer", lambda *prompt: "well " * words + answer(*prompt))
+    file = write_questions(tmp_path / "q", QUESTIONS[:1])
+    (_, out, _), _ = probe(folder, tmp_path / "out", monkeypatch, "--quick", "--questions", file, model="chat")
+    assert ("the reply was cut" in out, "on your questions, by 1" not in out) == (is_cut, is_cut)
+    assert "wrong from the document alone" not in out

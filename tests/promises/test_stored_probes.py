@@ -185,3 +185,10 @@ def test_every_method_finds_its_released_measurements(tmp_path):
     assert vars(ProbeFolder(tmp_path / "out").manifest().identity).items() >= released["identity"].items()
     names = {old_measurement_file(Path(), table["settings"]).stem for table in measurements(tmp_path / "out").values()}
     assert names >= set(released["measurements"])
+
+
+def test_a_new_probe_takes_no_answer_that_an_earlier_edition_scored(sample, taken):
+    assert command(*COMMAND, "--out", "new").code == 0
+    answers = [settings for settings in taken if settings["measure"] in ("recall", "pass_key")]
+    assert answers
+    assert not any(map(ProbeFolder(Path("finished")).has_measurement, answers))

@@ -21,8 +21,9 @@ from lengthgen.probe.options import ProbeOptions
 from lengthgen.probe.passages import PassageSelection, select
 from lengthgen.probe.precision import load_faithful, precision_harm
 from lengthgen.probe.quizzes.questions import read_questions
-from lengthgen.probe.quizzes.quiz import frame_of, leading_tokens
-from lengthgen.store.probe_folder import ExtensionRecord, ProbeIdentity, ProbeManifest
+from lengthgen.probe.quizzes.quiz import PromptWriter
+from lengthgen.probe.quizzes.whole_text import Frame, WholeText, leading_tokens
+from lengthgen.store.probe_folder import EDITION, ExtensionRecord, ProbeIdentity, ProbeManifest
 from lengthgen.version import __version__
 
 BASELINES = ("stock", "truncate")
@@ -57,9 +58,14 @@ class ProbePlan:
         self.device = device
         self.stored = stored
         self.notes: list[str] = []
+        self.edition = stored.edition if stored else EDITION
+        if self.edition < EDITION:
+            self.notes.append("this folder asks and scores as the release that began it did; a new --out does better")
         self._check_input()  # before a download
         questions = self.options.questions
-        self.documents = read_questions(Path(questions).expanduser(), self.notes) if questions else []
+        self.documents = []
+        if questions:
+            self.documents = read_questions(Path(questions).expanduser(), self.notes, by_meaning=self.edition > 1)
         self._load_model()
         self.judge = self._load_judge()
 
@@ -111,12 +117,19 @@ class ProbePlan:
         except UnsupportedError as error:
             raise InputError(f"{options.model} cannot be probed: {error}") from error
 
-        self.frame = frame_of(tokenizer, options.template)
-        self.bos = leading_tokens(tokenizer)
+        whole = WholeText(tokenizer, options.template)
+        self.bos = self._leading_tokens(tokenizer)
         ends = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
         self.end_tokens = [end for end in (*as_list(ends), tokenizer.eos_token_id) if end is not None]
         # Last, since it sets the tokenizer to read special tokens as plain text.
         self.tokenizer = HFTokenizer(tokenizer.backend_tokenizer)
+        frame = whole.frame(generation_prompt=self.edition == 1)
+        self.frame = frame if frame.is_chat else Frame(self.bos, [])
+        self.writer = PromptWriter(self.tokenizer, self.frame, whole if self.edition > 1 else None)
+
+    def _leading_tokens(self, tokenizer: Any) -> list[int]:
+        tokens = leading_tokens(tokenizer)
+        return tokens if self.edition > 1 else tokens[:1]
 
     def _load_weights(self) -> Any:
         """Load the model in the precision that was asked for, or else in one that suits it. Return its tokenizer."""
@@ -141,7 +154,7 @@ class ProbePlan:
         trained = claimed_length(model.config)
         if trained is None:
             raise InputError(f"the config of {name} gives no trained length", "judge")
-        bos = leading_tokens(tokenizer)
+        bos = self._leading_tokens(tokenizer)
         check = SelfCheck(causal_model(model))
         return Judge(check, HFTokenizer(tokenizer.backend_tokenizer), bos, trained, _fingerprint(check.model))
 
@@ -295,6 +308,7 @@ class ProbePlan:
             short=short,
             chat=self.frame.is_chat,
             judge=self.options.judge,
+            edition=self.edition,
             precision_harm=self.precision_harm,
         )
 

@@ -6,7 +6,7 @@ import torch
 
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.model_info import claimed_length
-from lengthgen.probe.quizzes.quiz import leading_tokens
+from lengthgen.probe.quizzes.whole_text import leading_tokens
 
 _TOLERANCE = 0.01
 """Nats per token, well under the differences by which a probe chooses a method."""

@@ -17,6 +17,8 @@ RecallKind = Literal["short", "unaided", "recall", "screened_recall"]
 PassKeyKind = Literal["retrieval", "control"]
 """`control` is the prompt of `retrieval` without its needles."""
 LossKind = Literal["screening", "loss"]
+EDITION = 2
+"""How a new probe asks its questions and scores the replies. A folder keeps the edition that it began with."""
 Settings = dict[str, Any]
 """All that a measurement depends on. Equal settings have one result, whichever method asks for it."""
 
@@ -55,6 +57,8 @@ class Answer:
     """Names the question at every length."""
     score: float
     output: str
+    cut: bool = False
+    """The reply reached the limit of tokens before it was right."""
 
 
 @dataclass
@@ -174,6 +178,8 @@ class ProbeManifest:
     """The model that picked the key tokens, if that was not the probed model."""
     precision_harm: str | None = None
     """How the dtype changes the model's loss. It is empty if the loss stays, and None if that was not checked."""
+    edition: int = 1
+    """The first edition joins the tokens of a prompt's parts, and looks for the very words of an answer."""
     shown: list[str] = field(default_factory=list)
     chosen: str | None = None
     results: list[dict[str, Any]] | None = None
@@ -196,7 +202,7 @@ class ProbeFolder(ResultFolder):
 
     def measurement(self, settings: Settings) -> Measurement:
         file = self.measurement_file(settings)
-        if file.exists():
+        if file.exists() or "edition" in settings:  # the names of format 1 do not tell editions apart
             return Measurement.load(read_versioned(file), file)
         file = old_measurement_file(self.path, settings)
         return Measurement.load(read_old_measurement(file), file)

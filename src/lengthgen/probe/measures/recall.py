@@ -16,10 +16,11 @@ from lengthgen.probe.passages import Passage
 from lengthgen.probe.plan import ProbePlan
 from lengthgen.probe.quizzes import questions, tasks
 from lengthgen.probe.quizzes.pass_keys import PASS_KEY_TASKS, PassKeyQuiz, pass_key_quizzes
-from lengthgen.probe.quizzes.quiz import USER_TASK, Frame, InformativeQuestions, PromptWriter, Question, Quiz
+from lengthgen.probe.quizzes.quiz import USER_TASK, InformativeQuestions, PromptWriter, Question, Quiz
 from lengthgen.store.probe_folder import Answer, PassKeyKind, PassKeyValues, Placement, RecallKind, RecallValues
 
 _LONGEST_SHORT = 1024
+_REWRITES = 3
 _SCREENING_TRIAL = 1000
 """No reported trial has this number."""
 # Rough costs, for the estimate of time alone.
@@ -27,6 +28,8 @@ _TOKENS_PER_DECODING_STEP = 100
 _STEPS_PER_ANSWER = 5
 _NESTED_SHARE = 0.6
 
+_Prompts = tuple[list[int], list[list[int]]]
+"""The tokens that the prompts of a quiz share, and the rest of each."""
 _Schedule = list[tuple[Quiz | PassKeyQuiz, list[int]]]
 """Each quiz with the lengths at which it is asked."""
 
@@ -40,8 +43,9 @@ class RecallMeasure(Measure):
 
     def __init__(self, plan: ProbePlan) -> None:
         super().__init__(plan)
-        self.writer = PromptWriter(plan.tokenizer, plan.frame)
-        self.pass_key_writer = PromptWriter(plan.tokenizer, plan.frame if plan.frame.is_chat else Frame(plan.bos, []))
+        self.writer = plan.writer
+        self._edition = {"edition": plan.edition} if plan.edition > 1 else {}
+        """Is a part of the settings, so that no answer of one edition is taken for an answer of another."""
         self.reader = ContextReader(plan.check, plan.end_tokens)
         self.schedule: _Schedule = []
         self.short: int | None = None
@@ -75,7 +79,7 @@ class RecallMeasure(Measure):
 
     def _fits(self, quiz: PassKeyQuiz, length: int) -> bool:
         # With room to spare, since other trials' numbers may take more tokens.
-        return quiz.fixed_tokens(self.pass_key_writer) <= length * 7 // 8 + len(self.plan.bos)
+        return quiz.fixed_tokens(self.writer) <= length * 7 // 8 + len(self.plan.bos)
 
     def _schedule_tasks(self) -> None:
         """Take as the short length the first in which any built-in task fits, and schedule the tasks past it."""
@@ -104,7 +108,10 @@ class RecallMeasure(Measure):
         """Schedule the user's documents that fit in the longest length, at each depth."""
         plan = self.plan
         too_long, past_trained = [], []
-        for document in plan.documents:
+        documents = plan.documents
+        if plan.edition > 1:
+            documents = [document.with_room_to_reply(plan.reference) for document in documents]
+        for document in documents:
             if not document.fits(self.writer, plan.longest):
                 too_long.append(document.label)
                 continue
@@ -182,8 +189,10 @@ class RecallMeasure(Measure):
         """Yield the measurement that decodes a quiz's answers, unless nothing is asked or the quiz does not fit."""
         if not asked:
             return
-        overhead = self.writer.overhead(quiz.questions)
-        text = quiz.context(length - overhead)
+        writer = self.writer
+        overhead = writer.overhead(quiz.questions)
+        size = length - overhead
+        text = quiz.context(size)
         if text is None:
             return
         method = self.in_effect(name, length)
@@ -191,43 +200,50 @@ class RecallMeasure(Measure):
         if method.truncation():
             method = self.plan.methods["stock"]  # truncation is applied to the text instead
 
-        def write_context() -> list[int]:
+        def write_context(excess: int) -> list[int]:
             """Truncation cuts the start of the text. The template, the question and its answer stay whole."""
-            text = quiz.context(length - overhead) or []  # written again, so that the schedule holds no context
-            return self.plan.frame.head + text[max(len(text) - room, 0) :]
+            text = quiz.context(size) or []  # written again, so that the schedule holds no context
+            if room < size:
+                return text[max(len(text) - room + excess, 0) :]
+            return (quiz.context(size - excess) or text) if excess else text
 
-        context_digest = hashlib.sha256(np.array(write_context(), "<i8").data).hexdigest()
-        settings = settings_of("recall", method, context=context_digest, questions=list(map(self._wording, asked)))
+        context_digest = hashlib.sha256(np.array(writer.frame.head + write_context(0), "<i8").data).hexdigest()
+        wording = [_wording(writer, question) for question in asked]
+        settings = settings_of("recall", method, context=context_digest, questions=wording, **self._edition)
         read = min(len(text), room) + overhead
         passes = _NESTED_SHARE if quiz.nested else 1
         passes += len(asked) * _STEPS_PER_ANSWER * _TOKENS_PER_DECODING_STEP / read
         place = Placement(kind, name, length, quiz.name, depths=[] if quiz.depth is None else [quiz.depth])
         keep_cache = quiz.nested and length < self.plan.longest
-        run = partial(self._decode, method, write_context, asked, keep_cache)
+        write = partial(_write_prompts, writer, write_context, asked, room + overhead)
+        run = partial(self._decode, method, writer, write, asked, keep_cache)
         yield PlannedMeasurement(place, settings, passes * self.flops(method, read), run)
 
-    def _wording(self, question: Question) -> dict[str, object]:
-        return {
-            "task": question.task,
-            "label": question.label,
-            "ending": self.writer.ending(question),
-            "budget": self.writer.budget(question),
-            "references": question.references,
-        }
-
     def _decode(
-        self, method: ExtensionMethod, write_context: Callable[[], list[int]], asked: list[Question], keep_cache: bool
+        self,
+        method: ExtensionMethod,
+        writer: PromptWriter,
+        write_prompts: Callable[[], _Prompts],
+        asked: list[Question],
+        keep_cache: bool,
     ) -> RecallValues:
         decode = self.plan.tokenizer.decode
 
         def is_done(question: Question, output: list[int]) -> bool:
             text = decode(output)  # a base model goes on with other text after its answer
-            return question.is_answered(text) or (not self.plan.frame.is_chat and "\n" in text.lstrip())
+            return question.is_answered(text) or (not writer.frame.is_chat and "\n" in text.lstrip())
 
-        requests = [Request(self.writer.ending(one), self.writer.budget(one), partial(is_done, one)) for one in asked]
-        replies = self.reader.ask(method, write_context(), requests, keep_cache)
-        texts = map(decode, replies.outputs)
-        answers = [Answer(one.task, one.label, one.score(text), text) for one, text in zip(asked, texts, strict=True)]
+        context, endings = write_prompts()
+        requests = []
+        for question, ending in zip(asked, endings, strict=True):
+            requests.append(Request(ending, writer.budget(question), partial(is_done, question)))
+        replies = self.reader.ask(method, context, requests, keep_cache)
+        answers = []
+        for question, request, output in zip(asked, requests, replies.outputs, strict=True):
+            text = decode(output)
+            score = question.score(text)
+            cut = score < 1 and len(output) == request.budget and not request.is_done(output)
+            answers.append(Answer(question.task, question.label, score, text, cut))
         return RecallValues(answers, median(replies.step_seconds or [0.0]), replies.cache_bytes)
 
     def _forced(self, kind: PassKeyKind, name: str, quiz: PassKeyQuiz, length: int) -> PlannedMeasurement:
@@ -242,14 +258,15 @@ class RecallMeasure(Measure):
             passage=passage.digest,
             hidden=[(needle.answer, needle.depth) for needle in quiz.hidden],
             asked=[needle.answer for needle in quiz.asked],
-            head=self.pass_key_writer.frame.head,
-            tail=self.pass_key_writer.frame.tail,
+            head=self.writer.frame.head,
+            tail=self.writer.frame.tail,
+            **self._edition,
         )
         run = partial(self._force, method, quiz, passage, length)
         return PlannedMeasurement(place, settings, self.flops(method, length), run)
 
     def _force(self, method: ExtensionMethod, quiz: PassKeyQuiz, passage: Passage, length: int) -> PassKeyValues:
-        prompt, answers = quiz.write(self.pass_key_writer, passage.tokens, length + 1)
+        prompt, answers = quiz.write(self.writer, passage.tokens, length + 1)
         tokens = truncated(method, prompt)
         scored = np.zeros(len(tokens) - 1, bool)
         for answer in answers:
@@ -259,6 +276,30 @@ class RecallMeasure(Measure):
             right=[bool((guesses[answer] == tokens[answer]).all()) for answer in answers],
             log_probability=[-float(losses[answer].sum()) for answer in answers],
         )
+
+
+def _wording(writer: PromptWriter, question: Question) -> dict[str, object]:
+    return {
+        "task": question.task,
+        "label": question.label,
+        "ending": writer.ending(question),
+        "budget": writer.budget(question),
+        "references": question.references,
+    }
+
+
+def _write_prompts(
+    writer: PromptWriter, write_context: Callable[[int], list[int]], asked: list[Question], length: int
+) -> _Prompts:
+    """Write the prompts of a quiz, with a shorter context if their whole text takes more tokens than its parts."""
+    excess = 0
+    for _ in range(_REWRITES):
+        context, endings = writer.prompts(write_context(excess), asked)
+        rest = max(len(ending) + writer.budget(question) for question, ending in zip(asked, endings, strict=True))
+        if len(context) + rest <= length:
+            break
+        excess += len(context) + rest - length
+    return context, endings
 
 
 def _first_few(labels: list[str]) -> str:

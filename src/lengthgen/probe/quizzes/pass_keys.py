@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 
 from lengthgen.errors import InputError
-from lengthgen.probe.quizzes.quiz import PromptWriter
+from lengthgen.probe.quizzes.quiz import PromptWriter, shared_length
+from lengthgen.probe.quizzes.whole_text import WholeText
 from lengthgen.streams import Stream
 
 PASS_KEY_TASKS = {"passkey": "a pass key", "multikey": "one key among five"}
@@ -14,6 +15,7 @@ PASS_KEY_TASKS = {"passkey": "a pass key", "multikey": "one key among five"}
 DEPTHS = (10, 50, 90)
 """Where an asked needle lies, in percent of the text."""
 _OTHER_DEPTHS = (30, 70)
+_REQUEST = "\n\nRepeat the keys."
 _DECOYS = {"red": 97315, "blue": 95862, "green": 99048, "black": 96570, "white": 98723}
 """Each key's number in the control. The real numbers lie below these."""
 
@@ -60,34 +62,57 @@ class PassKeyQuiz:
         return len(writer.frame.head) + sum(map(len, self._lines(writer).values())) + len(ending)
 
     def write(self, writer: PromptWriter, filler: np.ndarray, size: int) -> tuple[np.ndarray, list[slice]]:
-        """Write exactly `size` tokens with every needle whole, and say where each answer lies, counted from the end."""
+        """Write up to `size` tokens with every needle whole, and say where each answer lies, counted from the end."""
         room = size - self.fixed_tokens(writer)
         if room < 0:
             raise InputError(f"the needles and questions alone take {size - room} tokens")
+        if writer.whole is None:
+            ending, answers = self._ending(writer)
+            return np.array(writer.frame.head + self._hide(writer, filler, room) + ending), answers
+        while True:  # the whole text may take a few tokens more than its parts
+            words = writer.text_of(self._hide(writer, filler, room)) + (_REQUEST if writer.frame.is_chat else "")
+            tokens, answers = self._answered(writer.whole, words)
+            if len(tokens) <= size or room == 0:
+                return np.array(tokens), answers
+            room = max(room - (len(tokens) - size), 0)
+
+    def _answered(self, whole: WholeText, words: str) -> tuple[list[int], list[slice]]:
+        """The tokens of a user's words with all answers after them, and where each answer lies."""
+        reply = ""
+        spans = []
+        for needle in self.asked:
+            question = whole.tokens(words, reply + needle.question)
+            reply += needle.answer
+            tokens = whole.tokens(words, reply)
+            spans.append((shared_length([question, tokens]), len(tokens)))
+        return tokens, _from_end(spans, len(tokens))
+
+    def _hide(self, writer: PromptWriter, filler: np.ndarray, room: int) -> list[int]:
         text = filler[:room].tolist()
         for depth, line in sorted(self._lines(writer).items(), reverse=True):
             at = room * depth // 100
             text[at:at] = line
-        ending, answers = self._ending(writer)
-        return np.array(writer.frame.head + text + ending), answers
+        return text
 
     def _lines(self, writer: PromptWriter) -> dict[int, list[int]]:
         return {needle.depth: writer.encode(f"{needle.answer}. Remember it.\n") for needle in self.hidden}
 
     def _ending(self, writer: PromptWriter) -> tuple[list[int], list[slice]]:
         """The questions with their answers, and where each answer lies. In a chat they are the model's turn."""
-        ending = [*writer.encode("\n\nRepeat the keys."), *writer.frame.tail] if writer.frame.is_chat else []
+        ending = [*writer.encode(_REQUEST), *writer.frame.tail] if writer.frame.is_chat else []
         spans = []
         for needle in self.asked:
             question = writer.encode(needle.question)
             whole = writer.encode(needle.answer)
             # The question's last token may merge with the number, and then counts as a part of the answer.
-            shared = len(question)
-            while question[:shared] != whole[:shared]:
-                shared -= 1
+            shared = shared_length([question, whole])
             spans.append((len(ending) + shared, len(ending) + len(whole)))
             ending += whole
-        return ending, [slice(start - len(ending), end - len(ending) or None) for start, end in spans]
+        return ending, _from_end(spans, len(ending))
+
+
+def _from_end(spans: list[tuple[int, int]], length: int) -> list[slice]:
+    return [slice(start - length, end - length or None) for start, end in spans]
 
 
 def pass_key_quizzes(task: str, trial: int) -> list[PassKeyQuiz]:

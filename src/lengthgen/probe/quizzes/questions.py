@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from lengthgen.data.documents import clean_text
 from lengthgen.data.pair_files import read_rows
@@ -21,6 +22,7 @@ DEPTHS = (0, 50, 100)
 MOST_QUESTIONS = 1000
 MOST_CHARACTERS = 50_000_000
 _SPARE = 32
+_MOST_SPARE = 128
 _SENTENCE = re.compile(r".{1,300}?(?:[.!?](?=\s)|\n)|.{1,300}", re.DOTALL)
 
 
@@ -42,6 +44,11 @@ class Document(NamedTuple):
             context = partial(_place, tokens, gap, filler, depth)
             yield Quiz(self.label, self.questions, context, nested=depth == 0, depth=depth)
 
+    def with_room_to_reply(self, trained: int) -> Self:
+        """Allow replies of a few sentences, as far as they leave nearly all of the trained length to the context."""
+        spare = min(max(trained // 16, _SPARE), _MOST_SPARE)
+        return self._replace(questions=[replace(question, spare=spare) for question in self.questions])
+
     def fits(self, writer: PromptWriter, length: int) -> bool:
         """Whether the document fits in a length, with a gap on both sides, a question and its answer."""
         gaps = 2 * len(writer.encode("\n\n"))
@@ -60,7 +67,7 @@ def _place(tokens: list[int], gap: list[int], filler: list[int], depth: int, siz
     return filler[:at] + tokens + filler[at:room]
 
 
-def read_questions(file: Path, notices: list[str]) -> list[Document]:
+def read_questions(file: Path, notices: list[str], by_meaning: bool = True) -> list[Document]:
     """Read a JSON Lines or CSV file. Each line of an answer, or each item if it is a list, is one right answer."""
     documents: dict[str, dict[str, Question]] = {}
     characters = 0
@@ -70,7 +77,7 @@ def read_questions(file: Path, notices: list[str]) -> list[Document]:
         if count > MOST_QUESTIONS or characters > MOST_CHARACTERS:
             limits = f"{MOST_QUESTIONS:,} questions or {MOST_CHARACTERS:,} characters"
             raise InputError(f"{file} passes the limit of {limits} in line {line:,}")
-        document, question = _read_row(file, line, cells)
+        document, question = _read_row(file, line, cells, by_meaning)
         if any(re.fullmatch("[A-Za-z]", reference) for reference in question.references):
             one_letter_lines.append(line)
         first = documents.setdefault(document, {}).setdefault(question.text, question)
@@ -88,15 +95,17 @@ def read_questions(file: Path, notices: list[str]) -> list[Document]:
     return [Document(text, list(questions.values())) for text, questions in documents.items()]
 
 
-def _read_row(file: Path, line: int, cells: Sequence[str]) -> tuple[str, Question]:
+def _read_row(file: Path, line: int, cells: Sequence[str], by_meaning: bool) -> tuple[str, Question]:
     document, text, answer = (clean_text(cell).strip() for cell in cells)
     references = _references(answer)
+    if by_meaning and len(references) == 1 and not answer.startswith("["):
+        references = _references(re.sub(r"[;\uff1b]| \| ", "\n", references[0]))
     missing = [name for name, value in zip(FIELDS, (document, text, references), strict=True) if not value]
     if missing:
         raise InputError(f'{file}, line {line}, has no "{missing[0]}"')
     if os.path.isfile(file.parent / document):  # noqa: PTH113, since pathlib's raises for a long name
         raise InputError(f'{file}, line {line}: "document" names the file {document}. Put its text there instead.')
-    return document, Question(USER_TASK, f"line {line}", text, "", references, _SPARE)
+    return document, Question(USER_TASK, f"line {line}", text, "", references, _SPARE, by_meaning)
 
 
 def _references(answer: str) -> tuple[str, ...]:

@@ -4,18 +4,16 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from datetime import datetime
+from functools import partial
+from itertools import takewhile
 from statistics import fmean
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from lengthgen.data.tokenizers import HFTokenizer
-from lengthgen.errors import InputError, describe
+from lengthgen.probe.quizzes.meaning import gives_answer
+from lengthgen.probe.quizzes.whole_text import Frame, WholeText
 from lengthgen.store.probe_folder import Answer
 
-_MARK = "THE USER'S WORDS"
-_TODAY = datetime(2025, 1, 1)
-"""For templates that print the date, so that a prompt is the same on any day."""
-_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 USER_TASK = "questions"
 """The task of the user's own questions."""
 _LEAST_SHORT_SCORE = 0.5
@@ -25,42 +23,6 @@ _LETTER = r"[^\W_\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
 """A digit, or a letter of a script that sets its words apart."""
 _THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))")
 _YES_OR_NO = re.compile(r"\b(?:yes|no|true|false)\b")
-
-
-class Frame(NamedTuple):
-    """The tokens before a user's words, and the tokens between those words and the answer."""
-
-    head: list[int]
-    tail: list[int]
-
-    @property
-    def is_chat(self) -> bool:
-        return bool(self.tail)
-
-
-def leading_tokens(tokenizer: Any) -> list[int]:
-    """The tokens that start every input: BOS if the tokenizer adds it, and otherwise none."""
-    plain = tokenizer.encode("a", add_special_tokens=False)
-    whole = tokenizer.encode("a", add_special_tokens=True)
-    return whole[:1] if whole[:1] != plain[:1] else []
-
-
-def frame_of(tokenizer: Any, use_template: bool) -> Frame:
-    """Find a model's frame. A model that can think first is asked not to, since an answer has only a few tokens."""
-    if not (use_template and tokenizer.chat_template):
-        return Frame(leading_tokens(tokenizer), [])
-    try:
-        turn = [{"role": "user", "content": _MARK}]
-        template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
-        text = tokenizer.apply_chat_template(
-            turn, chat_template=template, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-        head, tail = text.split(_MARK)
-    except Exception as error:
-        raise InputError(
-            f"the model's chat template cannot hold one plain message ({describe(error)}). Pass --no-template."
-        ) from error
-    return Frame(*(tokenizer.encode(part, add_special_tokens=False) for part in (head, tail)))
 
 
 @dataclass(frozen=True)
@@ -76,18 +38,21 @@ class Question:
     references: tuple[str, ...]
     spare: int
     """The tokens that an answer may take beyond those of the references."""
+    by_meaning: bool = True
+    """Whether a reply to a user's question is scored by its meaning. The first edition looks for the very words."""
 
     def score(self, output: str) -> float:
         """The share of the references in an answer. A user's references are alternatives, so one is enough."""
         if self.task == USER_TASK:
-            return float(any(_contains_answer(output, reference, is_code=False) for reference in self.references))
+            matches = gives_answer if self.by_meaning else partial(_contains_answer, is_code=False)
+            return float(any(matches(output, reference) for reference in self.references))
         return fmean(_contains_answer(output, reference, is_code=True) for reference in self.references)
 
     def is_answered(self, output: str) -> bool:
         """Whether decoding can stop. A model gets no credit for listing more numbers than were asked for."""
         if self.task != USER_TASK and self.references[0].isdigit():
             return len(_NUMBER.findall(output)) >= len(self.references)
-        return self.score(output) == self.score(output + "0") == 1  # a word or a number at the very end may yet go on
+        return self.score(output) == self.score(output + "1") == 1  # a word or a number at the very end may yet go on
 
 
 def _normalized(text: str, is_code: bool) -> str:
@@ -155,21 +120,61 @@ class Quiz(NamedTuple):
     depth: int | None = None
 
 
+def shared_length(rows: list[list[int]]) -> int:
+    """The number of tokens with which all rows start."""
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))))
+
+
 @dataclass
 class PromptWriter:
-    """Turns the parts of a prompt into tokens, inside a model's frame."""
+    """Turns the parts of a prompt into tokens, inside a model's frame.
+
+    The parts' tokens size a prompt and name its measurement. The model is given the tokens of their whole text.
+    """
 
     tokenizer: HFTokenizer
     frame: Frame
+    whole: WholeText | None = None
+    """None in the first edition, which gives the model the parts' tokens as they are."""
 
     def encode(self, text: str) -> list[int]:
+        """The tokens of a part, without the space that SentencePiece puts before a text of its own."""
+        if self.whole is not None:
+            for anchor in "\na":  # the second serves where the first merges with the text
+                start = self._encode_alone(anchor)
+                tokens = self._encode_alone(anchor + text)
+                if tokens[: len(start)] == start:
+                    return tokens[len(start) :]
+        return self._encode_alone(text)
+
+    def _encode_alone(self, text: str) -> list[int]:
         return self.tokenizer.encode(text)[0].tolist() if text else []
 
-    def ending(self, question: Question) -> list[int]:
-        """The tokens that follow the context. A base model gets only the start of the answer, where there is one."""
+    def text_of(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens).replace("\ufffd", "")  # a cut may fall inside a character
+
+    def prompts(self, context: list[int], questions: list[Question]) -> tuple[list[int], list[list[int]]]:
+        """The tokens that the prompts of some questions share, and the rest of each prompt."""
+        endings = list(map(self.ending, questions))
+        if self.whole is None:
+            return self.frame.head + context, endings
+        text = self.text_of(context)
+        prompts = [self.whole.tokens(text + words, lead) for words, lead in map(self._wording, questions)]
+        # The shared part ends with the context, so that a longer context can go on from its cache.
+        contexts = [prompt[: -len(ending)] for prompt, ending in zip(prompts, endings, strict=True)]
+        shared = shared_length(contexts)
+        return prompts[0][:shared], [prompt[shared:] for prompt in prompts]
+
+    def _wording(self, question: Question) -> tuple[str, str]:
+        """The words after the context, and the start of the answer. A base model gets only that start, if any."""
         if self.frame.is_chat:
-            return [*self.encode(f"\n\n{question.text}"), *self.frame.tail, *self.encode(question.lead)]
-        return self.encode(f"\n{question.lead}" if question.lead else f"\n\nQuestion: {question.text}\nAnswer:")
+            return f"\n\n{question.text}", question.lead
+        return (f"\n{question.lead}" if question.lead else f"\n\nQuestion: {question.text}\nAnswer:"), ""
+
+    def ending(self, question: Question) -> list[int]:
+        """The tokens of the parts that follow the context."""
+        words, lead = self._wording(question)
+        return [*self.encode(words), *self.frame.tail, *self.encode(lead)]
 
     def budget(self, question: Question) -> int:
         """The most tokens of an answer. In a chat, several items may come as a numbered list of whole lines."""

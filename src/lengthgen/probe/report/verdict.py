@@ -12,6 +12,8 @@ from lengthgen.probe.report.results import ProbeResult
 from lengthgen.report.kit.tables import NOTHING
 from lengthgen.stats import Interval
 
+_BE_BRIEF = "Ask for a short answer in the question."
+
 
 def signed(interval: Interval | None) -> str:
     if interval is None:
@@ -62,6 +64,22 @@ def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
     left_out = _left_out(probe)
     if left_out:
         yield "Left out", left_out
+    cut = _cut_replies(probe)
+    if cut:
+        yield "Cut replies", cut
+
+
+def _cut_replies(probe: ProbeResult) -> str:
+    """Count the replies to the user's questions that scored nothing on long contexts and had not ended."""
+    counts = []
+    for name in probe.methods:
+        users = [answer for answer in probe.answers("recall", name) if answer.task == USER_TASK]
+        cut = sum(answer.cut for answer in users)
+        if cut:
+            counts.append(f"{name} {cut:,} of {len(users):,}")
+    if not counts:
+        return ""
+    return f"These replies to your questions reached the limit of tokens, and count as wrong: {', '.join(counts)}."
 
 
 def _effective_lengths(probe: ProbeResult) -> str:
@@ -96,13 +114,16 @@ def _left_out(probe: ProbeResult) -> str:
     if failed:
         parts.append(f"The model fails these at {probe.record.short:,} tokens already: {', '.join(failed)}.")
     users = [answer for answer in short if answer.task == USER_TASK]
-    wrong = sum(answer.score == 0 for answer in users)
+    wrong = sum(answer.score == 0 and not answer.cut for answer in users)
     known = sum(answer.score > 0 and answer.label not in probe.informative.labels for answer in users)
     if wrong or known:
         parts.append(
             f"Of your {len(users):,} questions, it gets {wrong:,} wrong from the document alone, and {known:,} right "
             "without the document. answers.csv has what it wrote."
         )
+    cut = sum(answer.cut for answer in users)
+    if cut:
+        parts.append(f"On {counted(cut, 'question')} of yours, the reply was cut at the limit of tokens. {_BE_BRIEF}")
     return " ".join(parts)
 
 

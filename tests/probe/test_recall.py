@@ -237,3 +237,12 @@ def test_a_long_reply_is_heard_out_or_reported_as_cut(words, is_cut, folder, tmp
     (_, out, _), _ = probe(folder, tmp_path / "out", monkeypatch, "--quick", "--questions", file, model="chat")
     assert ("the reply was cut" in out, "on your questions, by 1" not in out) == (is_cut, is_cut)
     assert "wrong from the document alone" not in out
+
+
+@pytest.mark.parametrize(("row", "tells"), [(QUESTIONS[0], True), (QUESTIONS[3], False)])
+def test_the_built_in_tasks_never_stand_in_for_the_users_questions(row, tells, folder, tmp_path, monkeypatch):
+    file, out = write_questions(tmp_path / "q", [row]), tmp_path / "out"
+    (_, shown, _), _ = probe(folder, out, monkeypatch, "--quick", "--questions", file)
+    assert shown.startswith("Effective length: Not known on your questions") != tells
+    found = [len(probe_rows(out, f"{prefix}effective_length")) for prefix in ("", "questions_", "tasks_")]
+    assert found == [3 * tells, 3 * tells, 3]

@@ -12,6 +12,8 @@ KEPT = 0.85
 SHORT = 0
 """Stands for the length of a short context."""
 USER_QUESTIONS = "your questions"
+BUILT_IN_TASKS = "the built-in tasks"
+PASS_KEYS = "the pass keys"
 Answers = dict[tuple[str, int], list[Answer]]
 """By method and length."""
 FLUENT_WITHIN = 0.25

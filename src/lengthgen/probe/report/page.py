@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from lengthgen.probe.quizzes.pass_keys import PASS_KEY_TASKS
 from lengthgen.probe.quizzes.quiz import USER_TASK, mean_scores
 from lengthgen.probe.report import tables, verdict
-from lengthgen.probe.report.choice import KEPT, SHORT
+from lengthgen.probe.report.choice import BUILT_IN_TASKS, KEPT, PASS_KEYS, SHORT, USER_QUESTIONS, Recall
 from lengthgen.probe.report.results import ProbeResult
 from lengthgen.report.kit import plots
 from lengthgen.report.kit.page import Section, write_report
@@ -23,6 +23,7 @@ from lengthgen.store.run_records import DiagnosisRecord
 _ANSWER_COLUMNS = ("method", "measure", "length", "depth", "task", "question", "score", "output")
 _POSITION_COLUMNS = ("method", "length", "first", "last", "loss", "tokens")
 _PASS_KEY_COLUMNS = ("method", "length", "task", "trial", "depth", "right", "with_needle", "without_needle")
+_PREFIXES = {USER_QUESTIONS: "questions", BUILT_IN_TASKS: "tasks", PASS_KEYS: "pass_keys"}
 
 
 def publish_probe(folder: ProbeFolder) -> ProbeResult:
@@ -133,14 +134,24 @@ def _write_sheets(probe: ProbeResult, folder: ProbeFolder) -> None:
 
 def _result_rows(probe: ProbeResult) -> Iterator[Row]:
     """Yield rows with the columns of a study's results. A probe has no seeds, no run and no second length."""
-    recall = probe.recall
     for name, length in product(probe.methods, sorted({*probe.lengths, probe.record.short or probe.longest})):
         for metric, value, examples in _metrics(probe, name, length):
             yield name, None, None, None, length, None, metric, value, examples
-    if recall is not None and probe.lengths_of("short"):
+    for metric, recall in _effective_length_metrics(probe).items():
         for name in probe.methods:
             for end, found in zip(("", "_low", "_high"), recall.effective_length(name), strict=True):
-                yield name, None, None, None, None, None, f"effective_length{end}", found or 0, len(recall.base)
+                yield name, None, None, None, None, None, f"{metric}{end}", found or 0, len(recall.base)
+
+
+def _effective_length_metrics(probe: ProbeResult) -> dict[str, Recall]:
+    """Name each effective length. The bare name is that of the user's questions if any were given."""
+    if probe.recall is None or not probe.lengths_of("short"):
+        return {}
+    bare = {"effective_length": probe.recall}
+    if probe.record.edition == 1:
+        return bare
+    own = {f"{_PREFIXES[recall.about]}_effective_length": recall for recall in probe.recalls}
+    return own if probe.user_questions_tell_nothing else bare | own
 
 
 def _metrics(probe: ProbeResult, name: str, length: int) -> Iterator[tuple[str, float, int | None]]:

@@ -10,7 +10,16 @@ from typing import NamedTuple, TypeVar
 
 from lengthgen.errors import InputError
 from lengthgen.probe.quizzes.quiz import USER_TASK, InformativeQuestions
-from lengthgen.probe.report.choice import SHORT, USER_QUESTIONS, WORTH_EXTENDING, Recall, Standing, best
+from lengthgen.probe.report.choice import (
+    BUILT_IN_TASKS,
+    PASS_KEYS,
+    SHORT,
+    USER_QUESTIONS,
+    WORTH_EXTENDING,
+    Recall,
+    Standing,
+    best,
+)
 from lengthgen.stats import Interval, mean_interval
 from lengthgen.store.probe_folder import (
     Answer,
@@ -81,6 +90,12 @@ class ProbeResult:
         self.nothing_works = self._nothing_works()
         self.chosen = self._choose() if self.lengths_of("loss") and not self.nothing_works else None
         """The method to use at the longest length. None if nothing works there, or if the loss was not measured."""
+
+    @property
+    def user_questions_tell_nothing(self) -> bool:
+        """Whether the user gave questions, and none of them is informative."""
+        asked = any(answer.task == USER_TASK for answer in self.answers("short", "stock"))
+        return asked and USER_TASK not in self.informative.tasks
 
     def placed(self, kind: type[T], measure: str, method: str, length: int | None = None) -> list[tuple[Placement, T]]:
         """What a measure found on each input, at one length or at all. `kind` is the class of the measure's values."""
@@ -200,7 +215,7 @@ class ProbeResult:
         users = {answer.label for answer in self.answers("short", "stock") if answer.task == USER_TASK}
         recalls = [
             Recall(USER_QUESTIONS, None, answers, self.informative.labels & users),
-            Recall("the built-in tasks", self.record.short, answers, self.informative.labels - users),
+            Recall(BUILT_IN_TASKS, self.record.short, answers, self.informative.labels - users),
         ]
         # The pass keys count only if nothing else does, since they are so few.
         return [recall for recall in recalls if recall.base] or self._pass_key_recall()
@@ -217,7 +232,7 @@ class ProbeResult:
                     for key in self.pass_keys(name, length)
                 ]
         labels = InformativeQuestions.find(answers["stock", SHORT], []).labels
-        return [Recall("the pass keys", lengths[0], answers, labels)] if labels else []
+        return [Recall(PASS_KEYS, lengths[0], answers, labels)] if labels else []
 
     def _standing(self, name: str) -> Standing:
         loss = self.loss(name, self.longest)

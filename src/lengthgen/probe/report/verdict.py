@@ -83,11 +83,13 @@ def _cut_replies(probe: ProbeResult) -> str:
 
 
 def _effective_lengths(probe: ProbeResult) -> str:
+    parts = ["Not known on your questions, since none is informative."] if probe.user_questions_tell_nothing else []
     if not probe.recalls:
+        if parts:
+            return parts[0]
         if probe.lengths_of("short") or probe.lengths_of("retrieval"):
             return "Not known: the model fails every task on short contexts too."
         return "Not known: it rests on recall, which was not measured."
-    parts = []
     for recall in probe.recalls:
         questions = counted(len(recall.base), "question")
         parts.append(f"{effective_length_text(recall, 'stock')} tokens on {recall.about}, by {questions}.")
@@ -192,6 +194,8 @@ def _best_method(probe: ProbeResult, chosen: str) -> str:
         text = _best_extension(probe, chosen, at_longest)
     if recall is None and probe.longest > probe.trained:
         text += " No question of recall was informative, so that rests on the loss alone."
+    if recall is not None and probe.user_questions_tell_nothing:
+        text += f" That rests on {recall.about}, and not on your questions."
     if at_longest is not None:
         text += _rival(probe, chosen, at_longest)
     return text

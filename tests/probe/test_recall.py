@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 
@@ -75,6 +76,8 @@ def test_an_instruct_model_is_asked_through_its_template(folder, tmp_path, monke
     assert ("through its chat template" in " ".join(out.split())) == is_chat
     for prompt in prompts:
         text = TOKENIZER.decode(prompt)
+        if is_chat and re.search(r"\nCode for [a-z]+!+$", text):  # the control in plain text, with its room to answer
+            continue
         words, _, lead = text.removeprefix("<s>U:").partition("<pad>A:")
         turn = TOKENIZER.apply_chat_template([{"role": "user", "content": words}], add_generation_prompt=True)
         assert (prompt[: len(turn["input_ids"])] == turn["input_ids"] and lead.startswith(("The", "Code"))) == is_chat
@@ -246,3 +249,18 @@ def test_the_built_in_tasks_never_stand_in_for_the_users_questions(row, tells, f
     assert shown.startswith("Effective length: Not known on your questions") != tells
     found = [len(probe_rows(out, f"{prefix}effective_length")) for prefix in ("", "questions_", "tasks_")]
     assert found == [3 * tells, 3 * tells, 3]
+
+
+@pytest.mark.parametrize(
+    ("failing", "words"),
+    [
+        ("Copy the line", "0% of the codes through its chat template, and 100% when it completes"),
+        ("Code for", "nothing shows that the question is the obstacle"),
+        ("no such words", None),
+    ],
+)
+def test_finding_a_fact_is_told_from_following_the_question(failing, words, folder, tmp_path, monkeypatch):
+    (_, out, _), _ = probe(folder, tmp_path, monkeypatch, "--quick", model="chat", fails=lambda end: failing in end)
+    assert words in out if words else "Finding or following" not in out
+    assert ("fails to follow the question" in out) == (failing == "Copy the line")
+    assert probe_values(tmp_path, "keys_as_plain_text") == {("stock", 1024): float(failing != "Code for")}

@@ -12,8 +12,8 @@ from lengthgen.store.migrate import old_measurement_file, read_old_measurement, 
 from lengthgen.store.records import dump_record, load_record
 from lengthgen.store.run_records import DiagnosisRecord, PositionBin
 
-RecallKind = Literal["short", "unaided", "recall", "screened_recall"]
-"""`short` asks on a short context and `unaided` on none. Both are controls of `recall`."""
+RecallKind = Literal["short", "unaided", "recall", "screened_recall", "plain"]
+"""`short` asks on a short context, `unaided` on none, and `plain` without the chat template. They are controls."""
 PassKeyKind = Literal["retrieval", "control"]
 """`control` is the prompt of `retrieval` without its needles."""
 LossKind = Literal["screening", "loss"]

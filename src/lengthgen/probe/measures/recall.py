@@ -17,6 +17,7 @@ from lengthgen.probe.plan import ProbePlan
 from lengthgen.probe.quizzes import questions, tasks
 from lengthgen.probe.quizzes.pass_keys import PASS_KEY_TASKS, PassKeyQuiz, pass_key_quizzes
 from lengthgen.probe.quizzes.quiz import USER_TASK, InformativeQuestions, PromptWriter, Question, Quiz
+from lengthgen.probe.quizzes.whole_text import Frame
 from lengthgen.store.probe_folder import Answer, PassKeyKind, PassKeyValues, Placement, RecallKind, RecallValues
 
 _LONGEST_SHORT = 1024
@@ -156,6 +157,7 @@ class RecallMeasure(Measure):
                 yield from self._decoded("screened_recall", name, quiz, plan.longest, asked)
 
     def in_full(self, names: list[str], informative: InformativeQuestions | None) -> Iterator[PlannedMeasurement]:
+        yield from self._plain()
         for name in dict.fromkeys([*names, "truncate"]):
             if name != "stock":
                 yield from self._short(name)
@@ -168,6 +170,18 @@ class RecallMeasure(Measure):
                     for length in lengths:
                         yield self._forced("retrieval", name, quiz, length)
                         yield self._forced("control", name, quiz.without_needles(), length)
+
+    def _plain(self) -> Iterator[PlannedMeasurement]:
+        """An instruct model's completions of the lines with keys, which take no following of a question."""
+        plan = self.plan
+        if not plan.frame.is_chat or self.writer.whole is None or self.short is None:
+            return
+        writer = PromptWriter(plan.tokenizer, Frame(plan.bos, []), self.writer.whole.without_template())
+        lengths = [self.short, *(length for length in plan.lengths if self.short < length <= plan.trained)]
+        for quiz in self.task_quizzes:
+            keys = [question for question in quiz.questions if question.task == "keys"]
+            for length in lengths:
+                yield from self._decoded("plain", "stock", quiz, length, keys, writer)
 
     def _short(self, name: str) -> Iterator[PlannedMeasurement]:
         if self.short is not None:
@@ -184,12 +198,18 @@ class RecallMeasure(Measure):
         return self._decoded(kind, name, Quiz("", asked, lambda _: text), length, asked)
 
     def _decoded(
-        self, kind: RecallKind, name: str, quiz: Quiz, length: int, asked: list[Question]
+        self,
+        kind: RecallKind,
+        name: str,
+        quiz: Quiz,
+        length: int,
+        asked: list[Question],
+        writer: PromptWriter | None = None,
     ) -> Iterator[PlannedMeasurement]:
         """Yield the measurement that decodes a quiz's answers, unless nothing is asked or the quiz does not fit."""
         if not asked:
             return
-        writer = self.writer
+        writer = writer or self.writer
         overhead = writer.overhead(quiz.questions)
         size = length - overhead
         text = quiz.context(size)

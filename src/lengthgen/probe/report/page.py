@@ -118,7 +118,7 @@ def _write_sheets(probe: ProbeResult, folder: ProbeFolder) -> None:
     positions = []
     pass_keys = []
     for name in probe.methods:
-        for measure in ("unaided", "short", "recall"):
+        for measure in ("unaided", "short", "recall", "plain"):
             for place, one in probe.placed_answers(measure, name):
                 depth = place.depths[0] if place.depths else None
                 answers.append((name, measure, place.length, depth, one.task, one.label, one.score, one.output))
@@ -176,6 +176,9 @@ def _metrics(probe: ProbeResult, name: str, length: int) -> Iterator[tuple[str, 
     answers += [answer for answer in probe.answers("short", name, length) if answer.task != USER_TASK]
     for task, score in mean_scores(answers, by="task").items():
         yield task, score, sum(answer.task == task for answer in answers)
+    completions = probe.answers("plain", name, length)
+    if completions:
+        yield "keys_as_plain_text", fmean(answer.score for answer in completions), len(completions)
     for task in PASS_KEY_TASKS:
         keys = [key for key in probe.pass_keys(name, length) if key.task == task]
         if keys:

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator
 from itertools import pairwise
+from statistics import fmean
 
 from lengthgen.pretrained.snippets import export_command, generation_code
 from lengthgen.probe.quizzes.quiz import USER_TASK, mean_scores
 from lengthgen.probe.quizzes.tasks import TASKS
-from lengthgen.probe.report.choice import SHORT, USER_QUESTIONS, WORTH_EXTENDING, Recall
+from lengthgen.probe.report.choice import KEPT, SHORT, USER_QUESTIONS, WORTH_EXTENDING, Recall
 from lengthgen.probe.report.results import ProbeResult
 from lengthgen.report.kit.tables import NOTHING
-from lengthgen.stats import Interval
+from lengthgen.stats import Interval, bounded_difference
 
 _BE_BRIEF = "Ask for a short answer in the question."
 
@@ -49,6 +50,9 @@ def sentences(probe: ProbeResult) -> Iterator[tuple[str, str]]:
     if probe.record.precision_harm:
         yield "Precision", probe.record.precision_harm
     yield "Effective length", _effective_lengths(probe)
+    finding = _finding_or_following(probe)
+    if finding:
+        yield "Finding or following", finding
     if probe.nothing_works:
         yield "Best method", _nothing_works(probe)
     if chosen is not None:
@@ -97,6 +101,27 @@ def _effective_lengths(probe: ProbeResult) -> str:
         if others:
             parts.append(f"With {', '.join(others)}.")
     return " ".join(parts)
+
+
+def _finding_or_following(probe: ProbeResult) -> str:
+    """Say whether an instruct model that misses the keys cannot find them, or does not follow the question."""
+    unclear = ""
+    for length in reversed(probe.lengths_of("plain")):
+        plain = mean_scores(probe.answers("plain", "stock", length), by="label")
+        kind = "short" if length == probe.record.short else "recall"
+        chat = mean_scores(probe.answers(kind, "stock", length), by="label")
+        if not plain or not plain.keys() <= chat.keys():  # a task that fails when short is not asked again
+            continue
+        asked = fmean(chat[label] for label in plain)
+        text = (
+            f"At {length:,} tokens the stock model gives {asked:.0%} of the codes through its chat template, and "
+            f"{fmean(plain.values()):.0%} when it completes their lines as plain text."
+        )
+        if _is_clear(bounded_difference([score - chat[label] for label, score in plain.items()])):
+            return f"{text} So it finds more facts than its recall shows, and fails to follow the question."
+        if asked < KEPT and not unclear:
+            unclear = f"{text} So nothing shows that the question is the obstacle."
+    return unclear
 
 
 def _claimed_context(probe: ProbeResult) -> str:

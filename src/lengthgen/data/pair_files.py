@@ -113,11 +113,19 @@ def _json_rows(stream: IO[str], file: Path, names: list[str], listed: str) -> _R
                 key = list(record)[_find(name, list(record), f"{file}, line {line},")]
             value = record[key]
             if name == listed:
-                items = value if isinstance(value, list) else [value]
+                items = _listed_items(value)
                 cells.append("\n".join(_as_text(item, file, line, key).replace("\n", " ") for item in items))
             else:
                 cells.append(_as_text(value, file, line, key))
         yield line, cells
+
+
+def _listed_items(value: Any) -> list[Any]:
+    """The items of a field that may be a list. SQuAD puts its answers under "text", each alone or all together."""
+    if isinstance(value, dict):
+        value = value.get("text", value)
+    items = value if isinstance(value, list) else [value]
+    return [item.get("text", item) if isinstance(item, dict) else item for item in items]
 
 
 def _as_text(value: Any, file: Path, line: int, key: str) -> str:

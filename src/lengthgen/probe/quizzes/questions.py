@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,6 +17,9 @@ from lengthgen.errors import InputError
 from lengthgen.probe.quizzes.quiz import USER_TASK, PromptWriter, Question, Quiz
 
 FIELDS = ["document", "question", "answer"]
+_NAMES = (("document", "context"), ("question", "input"), ("answer", "answers"))
+"""Each field's own name, and its name in SQuAD or LongBench."""
+_HINT = ' The fields are "document" or "context", "question" or "input", and "answer" or "answers".'
 DEPTHS = (0, 50, 100)
 """The percent of the other text that comes before a document."""
 MOST_QUESTIONS = 1000
@@ -72,7 +75,8 @@ def read_questions(file: Path, notices: list[str], by_meaning: bool = True) -> l
     documents: dict[str, dict[str, Question]] = {}
     characters = 0
     one_letter_lines = []
-    for count, (line, cells) in enumerate(read_rows(file, FIELDS, notices, listed="answer"), 1):
+    names = _field_names(file)
+    for count, (line, cells) in enumerate(read_rows(file, names, notices, listed=names[-1], hint=_HINT), 1):
         characters += sum(map(len, cells))
         if count > MOST_QUESTIONS or characters > MOST_CHARACTERS:
             limits = f"{MOST_QUESTIONS:,} questions or {MOST_CHARACTERS:,} characters"
@@ -95,10 +99,23 @@ def read_questions(file: Path, notices: list[str], by_meaning: bool = True) -> l
     return [Document(text, list(questions.values())) for text, questions in documents.items()]
 
 
+def _field_names(file: Path) -> list[str]:
+    """The names that a file gives to the three fields. If it lacks one, reading it by the usual names says so."""
+    for names in map(list, product(*_NAMES)):
+        try:
+            next(read_rows(file, names, [], listed=names[-1], hint=_HINT), None)
+        except InputError as error:
+            if _HINT not in str(error):  # the hint follows only the error for a missing field
+                raise
+        else:
+            return names
+    return FIELDS
+
+
 def _read_row(file: Path, line: int, cells: Sequence[str], by_meaning: bool) -> tuple[str, Question]:
     document, text, answer = (clean_text(cell).strip() for cell in cells)
     references = _references(answer)
-    if by_meaning and len(references) == 1 and not answer.startswith("["):
+    if by_meaning and len(references) == 1 and not answer.startswith(("[", "{")):
         references = _references(re.sub(r"[;\uff1b]| \| ", "\n", references[0]))
     missing = [name for name, value in zip(FIELDS, (document, text, references), strict=True) if not value]
     if missing:
@@ -110,6 +127,9 @@ def _read_row(file: Path, line: int, cells: Sequence[str], by_meaning: bool) -> 
 
 def _references(answer: str) -> tuple[str, ...]:
     """The right answers in a cell, without the full stop of a sentence. pandas writes a list as Python does."""
+    squad = re.match(r"""\{.*?['"]text['"]: (?:array\()?(\[\s*(?:['"].*?['"])?\s*\])""", answer, re.DOTALL)
+    if squad:  # its table of answers, written into one cell
+        answer = squad[1]
     items = answer.splitlines()
     if re.fullmatch(r"""\[\s*(['"].*['"])?\s*\]""", answer, re.DOTALL):
         with suppress(SyntaxError, ValueError):  # NumPy's arrays have no commas

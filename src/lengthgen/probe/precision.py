@@ -62,7 +62,7 @@ def precision_harm(name: str, model: Any, tokenizer: Any, dtype: str, trust_code
 def fp32_loss(name: str, trust_code: bool) -> float:
     """The passage's loss in fp32. Only one layer at a time is widened, since a large model may not fit in fp32."""
     model, tokenizer = load_pretrained(name, "cpu", "auto", trust_code)
-    in_layers = set()
+    in_layers: set[torch.nn.Parameter] = set()
     for layer in _layers(model):
         in_layers.update(layer.parameters())
         _widen_during_calls(layer)

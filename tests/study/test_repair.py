@@ -13,6 +13,7 @@ from tokenizers import ByteLevelBPETokenizer
 import lengthgen as lg
 from lengthgen.report import page
 from lengthgen.runs import training
+from lengthgen.store.outputs import LEDGER
 from lengthgen.store.run_folder import RunFolder
 from tests.support.commands import EXAMPLES, command, snapshot, write_study
 from tests.support.pinned import STORED
@@ -102,7 +103,7 @@ def test_any_one_file_may_be_damaged(original, turn):
     rng = random.Random(turn)
     kinds = ["cut", "another digit", "zeros", "deleted", "one bit", "replaced"]
     names = sorted(file.relative_to(original / "pristine") for file in (original / "pristine").rglob("*.*"))
-    names = [name for name in names if name.parts[0] not in ("figures", "tables")]
+    names = [name for name in names if name.parts[0] not in ("figures", "tables", LEDGER)]
     wanted = {sheet: (original / "pristine" / sheet).read_bytes() for sheet in SHEETS}
     assert len(names) > 25
     for number, name in enumerate(names):

@@ -7,7 +7,7 @@ from typing import Any
 
 from lengthgen.errors import DamagedError
 from lengthgen.store import migrate
-from lengthgen.store.files import digest, file_digest, read_json, write_checked
+from lengthgen.store.files import digest, file_digest, read_json, set_aside, write_checked
 
 _DIGESTS = "digests.json"
 Record = dict[str, Any]
@@ -58,6 +58,9 @@ def store_once(cache: Path, sources: Any, write: Callable[[Path], Record], repai
                 repairs.append(f"{damaged} was damaged, and has been made again")
             folder.mkdir(exist_ok=True)
             for file in scratch.iterdir():
-                file.replace(folder / file.name)
+                target = folder / file.name
+                if target.exists() and file_digest(target) != file_digest(file):
+                    set_aside(target)
+                file.replace(target)
     write_checked(receipt, record)
     return record

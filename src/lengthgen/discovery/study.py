@@ -14,6 +14,7 @@ from lengthgen.discovery.oracle import Function, find_function
 from lengthgen.errors import DamagedError, InputError, under
 from lengthgen.store.files import write_bytes
 from lengthgen.store.folders import StudyFolder
+from lengthgen.store.outputs import Outputs
 from lengthgen.study import stages
 from lengthgen.study.file import Overrides, read_study
 from lengthgen.study.summary import Results
@@ -81,7 +82,7 @@ def prepare(file: Path, out: Path, fields: Fields, oracle: str | Function | None
         stored = _rule_file(found, has_oracle=function is not None)
         _require_same(folder, stored)
         stored.write(out / RULE)
-        write_bytes(out / TEXT, (_describe(found, stored.notes, brief=False) + "\n").encode())
+        Outputs(out).write(out / TEXT, (_describe(found, stored.notes, brief=False) + "\n").encode())
         if not (out / STUDY).exists():  # it is the user's to edit
             write_bytes(out / STUDY, _study_text(stored.rule, min(stored.tests)).encode())
     return [_describe(found, stored.notes, brief=True), *notices]

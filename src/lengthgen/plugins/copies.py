@@ -7,7 +7,7 @@ from pathlib import Path
 from lengthgen.errors import InputError
 from lengthgen.plugins.loading import Plugin
 from lengthgen.plugins.tracking import digest_matches, digest_of
-from lengthgen.store.files import digest, write_bytes
+from lengthgen.store.files import digest, set_aside, write_bytes
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_spec import Imports
 
@@ -35,6 +35,7 @@ def copy_code(run: RunFolder, name: str, plugin: Plugin, files: Digests) -> list
         if original.stat().st_size <= MOST_COPIED_BYTES:
             if copy.exists():
                 damaged.append(copy)
+                set_aside(copy)
             write_bytes(copy, original.read_bytes())
     return damaged
 

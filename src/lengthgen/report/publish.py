@@ -7,6 +7,7 @@ from lengthgen.report.choices import setting_cell
 from lengthgen.report.kit.tables import RESULT_COLUMNS, RUN_COLUMNS, Row, write_csv
 from lengthgen.report.results import MethodResult, RunResult, StudyResult, read_study_result
 from lengthgen.store.folders import StudyFolder, trial_path
+from lengthgen.store.outputs import Outputs
 
 _POSITION_COLUMNS = (*RUN_COLUMNS, "length", "first", "last", "loss", "tokens")
 _TRACKING_COLUMNS = (*RUN_COLUMNS, "step", "length", "metric", "value")
@@ -87,4 +88,4 @@ def _write_or_remove(file: Path, columns: Sequence[str], rows: Sequence[Row]) ->
     if rows:
         write_csv(file, columns, rows)
     else:
-        file.unlink(missing_ok=True)
+        Outputs(file.parent).remove(file)

@@ -11,8 +11,7 @@ from lengthgen.certify.certificate import certify
 from lengthgen.diagnostics.diagnosis import attention_maps, diagnose
 from lengthgen.evaluation import DecoderPredictor, Evaluator
 from lengthgen.runs.stored import StoredRun
-from lengthgen.store.files import file_digest, write_json
-from lengthgen.store.records import dump_briefly
+from lengthgen.store.files import file_digest
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_records import Certificate, Counterexample, LengthScores, RunDiagnosis, RunScores
 from lengthgen.store.study_records import MethodRecord
@@ -134,7 +133,7 @@ class RunMeasurer:
     def _set_certificate(self, certificate: Certificate) -> None:
         self.scores.certificate = _refutation(certificate, self.scores) or certificate
         if self.stores:
-            write_json(self.certificate_file, dump_briefly(self.scores.certificate))
+            self.stored.folder.write_certificate(self.certificate_file, self.scores.certificate)
 
     def _save(self) -> None:
         certificate = self.scores.certificate

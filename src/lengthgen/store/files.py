@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,39 @@ def write_bytes(path: Path, data: bytes, durable: bool = True) -> None:
         scratch.write_bytes(data)
 
 
+def numbered_names(path: Path) -> Iterator[Path]:
+    """Yield a path, and then the same with -2, -3 and so on before its suffix."""
+    yield path
+    for number in count(2):
+        yield path.with_stem(f"{path.stem}-{number}")
+
+
+def set_aside(path: Path, target: Path | None = None) -> None:
+    """Move a file out of the way, by default to the suffix `.damaged`. What seems damaged may be the user's."""
+    if not os.path.lexists(path):
+        return
+    names = numbered_names(target or path.with_suffix(".damaged"))
+    free = next(name for name in names if not os.path.lexists(name))
+    free.parent.mkdir(exist_ok=True, parents=True)
+    path.rename(free)
+
+
+def _may_replace(path: Path, table: dict[str, Any]) -> bool:
+    """Whether a file is missing, or is a sound record of the same kind as `table`."""
+    try:
+        stored = read_json(path)
+    except FileNotFoundError:
+        return True
+    except DamagedError:
+        return False
+    # Some records have no checksum, and only their keys tell them from other JSON.
+    return isinstance(stored, dict) and (stored == table or not stored.keys().isdisjoint(table))
+
+
 def write_json(path: Path, value: Any, durable: bool = True) -> None:
+    """Write a record. Anything else that has its name is set aside."""
+    if not _may_replace(path, value):
+        set_aside(path)
     write_bytes(path, (json.dumps(value, indent=1, ensure_ascii=False) + "\n").encode(), durable)
 
 

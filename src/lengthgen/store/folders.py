@@ -1,20 +1,25 @@
 """Where everything lies in the folder of a study, and what it has in common with that of a probe."""
 
+import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lengthgen.errors import DamagedError, InputError
 from lengthgen.store import migrate
 from lengthgen.store.files import FORMAT, write_checked
 from lengthgen.store.locks import locked
+from lengthgen.store.outputs import Outputs
 from lengthgen.store.records import dump_record, load_record
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.study_records import MethodRecord, RunEntry, StudyManifest
 
 REBUILD = "Run the study again to rebuild it: its runs are kept."
 _TRIALS = "tuning"
+_SHEETS = ("results.csv", "positions.csv", "tracking.csv", "tuning.csv", "answers.csv", "retrieval.csv")
+_CACHED = re.compile(r"[0-9a-f]{16}|read-[0-9a-f]{16}\.json|partial-\w{8}|\.read-.*\.partial")
+"""The names that `data/cache.py` gives to what it keeps in corpus/."""
 
 
 class ResultFolder:
@@ -37,37 +42,53 @@ class ResultFolder:
         """Create the folder and hold its lock. If the input is refused, leave the folder as it was found."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Name a folder for --out.")
-        created = [path for path in (self.path, self.lock_file, self.corpora) if not path.exists()]
+        if not self.manifest_file.exists() and self.lock_file.is_file() and self.lock_file.stat().st_size:
+            raise self._foreign(self.lock_file)  # taking the lock would empty it
+        created = [path for path in (self.corpora, self.lock_file, self.path) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot create {self.path}: {error.strerror}") from None
         with locked(self.lock_file, wait):
-            corpora_before = set(self.corpora.glob("*"))
+            cached_before = self._cached()
             try:
                 yield
             except InputError:
-                _delete(set(self.corpora.glob("*")) - corpora_before)
+                for path in self._cached() - cached_before:
+                    _delete(path, shutil.rmtree)
                 if not self.manifest_file.exists():
-                    _delete(created)
+                    for path in created:
+                        _delete(path, Path.rmdir)  # the user may have put a file there meanwhile
                 raise
 
+    def _cached(self) -> set[Path]:
+        return {path for path in self.corpora.glob("*") if _CACHED.fullmatch(path.name)}
+
     def refuse_if_foreign(self) -> None:
-        """Refuse a folder that has our files' names but no manifest, since those files are somebody else's."""
+        """Refuse a folder in which the user's files are in the way, before any work is done.
+
+        Without a manifest, all that has one of our names is the user's, except for a corpus that a killed command left.
+        """
         if self.manifest_file.exists():
+            Outputs(self.path).require_free(self.results, self.report)
             return
-        for path in (self.results, self.report, self.figures, self.path / "runs", self.path / "measurements"):
-            if path.exists():
-                kind = self.manifest_file.stem
-                raise InputError(f"{self.path} is no {kind} but holds {path.name}. Choose another --out.")
+        for name in (*_SHEETS, self.report.name, self.figures.name, "runs", "measurements"):
+            if (self.path / name).exists():
+                raise self._foreign(self.path / name)
+        corpora = self.path / "corpus"
+        if corpora.is_file() or not all(_CACHED.fullmatch(path.name) for path in corpora.glob("*")):
+            raise self._foreign(corpora)
+
+    def _foreign(self, path: Path) -> InputError:
+        return InputError(f"{self.path} is no {self.manifest_file.stem} but holds {path.name}. Choose another --out.")
 
 
-def _delete(paths: Iterable[Path]) -> None:
-    for path in paths:
+def _delete(path: Path, delete_folder: Callable[[Path], None]) -> None:
+    with suppress(OSError):
         if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
+            delete_folder(path)
         else:
-            path.unlink(missing_ok=True)
+            path.unlink()
 
 
 class StudyFolder(ResultFolder):

@@ -1,7 +1,6 @@
 """Where everything lies in a run's folder."""
 
 import json
-import shutil
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
@@ -9,10 +8,21 @@ from pathlib import Path
 
 from lengthgen.errors import DamagedError, InputError
 from lengthgen.store import migrate
-from lengthgen.store.files import FORMAT, digest, file_digest, read_json, slug, stamp, write_bytes, write_checked
+from lengthgen.store.files import (
+    FORMAT,
+    digest,
+    file_digest,
+    read_json,
+    set_aside,
+    slug,
+    stamp,
+    write_bytes,
+    write_checked,
+    write_json,
+)
 from lengthgen.store.locks import is_held, locked
 from lengthgen.store.records import dump_briefly, dump_record, load_record
-from lengthgen.store.run_records import LogEntry, RunScores, RunStatus, ScoresFile, TrainingOutcome
+from lengthgen.store.run_records import Certificate, LogEntry, RunScores, RunStatus, ScoresFile, TrainingOutcome
 from lengthgen.store.run_spec import Table
 from lengthgen.store.study_records import RunConfig
 
@@ -104,7 +114,7 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """The checkpoint files, the newest first."""
-        return sorted(self.path.glob("checkpoint-*.safetensors"), reverse=True)
+        return sorted(self.path.glob(f"checkpoint-{'[0-9]' * 10}.safetensors"), reverse=True)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step:010}.safetensors"
@@ -115,9 +125,18 @@ class RunFolder:
 
     def clear_leftovers(self) -> None:
         """Delete the halves of files that a kill left, and whatever was measured on earlier weights."""
-        shutil.rmtree(self.path / "scores", ignore_errors=True)
-        self.outcome_file.unlink(missing_ok=True)
-        for file in [*self.path.glob(".*.safetensors.*.partial"), *self.path.glob("certificate*.json")]:
+        for file in self._own_certificates():
+            file.unlink()
+        set_aside(self.path / "certificate.json")  # no scores vouch for it, and it would pass for the new weights'
+        for file in self.score_files():
+            if _read_scores(file) is None:
+                set_aside(file)
+            else:
+                file.unlink()
+        if self.sound_outcome() is not None:
+            self.outcome_file.unlink()
+        set_aside(self.outcome_file)
+        for file in self.path.glob(".*.safetensors.????????.partial"):
             file.unlink(missing_ok=True)
 
     # The status.
@@ -164,6 +183,8 @@ class RunFolder:
         return entries
 
     def write_log(self, entries: list[LogEntry]) -> None:
+        if self.log_file.exists() and len(self.read_log_file()) < len(self.log_file.read_bytes().splitlines()):
+            set_aside(self.log_file)
         write_bytes(self.log_file, self.log_bytes(entries))
 
     @staticmethod
@@ -188,7 +209,7 @@ class RunFolder:
         return stored
 
     def score_files(self) -> list[Path]:
-        return sorted(self.path.glob("scores/*.json"))
+        return sorted(self.path.glob(f"scores/{'[0-9a-f]' * 16}.json"))
 
     def scores_file(self, settings: Table) -> Path:
         """The file that holds the scores under these settings, or the one that will.
@@ -210,6 +231,29 @@ class RunFolder:
         """Where a method's certificate is kept by itself. `methods` are all that share the run."""
         is_first = method == next(iter(methods))
         return self.path / ("certificate.json" if is_first else f"certificate-{slug(method)}.json")
+
+    def write_certificate(self, file: Path, certificate: Certificate) -> None:
+        table = dump_briefly(certificate)
+        if not _holds(file, table) and file not in self._own_certificates():
+            set_aside(file)
+        write_json(file, table)
+
+    def _own_certificates(self) -> set[Path]:
+        """The certificates' files that are as they were written. They have no checksum, but the scores have a copy."""
+        files = set()
+        for stored in filter(None, map(_read_scores, self.score_files())):
+            if stored.certificate is None:
+                continue
+            for name in ("certificate.json", f"certificate-{slug(stored.certificate.method)}.json"):
+                if _holds(self.path / name, dump_briefly(stored.certificate)):
+                    files.add(self.path / name)
+        return files
+
+
+def _holds(file: Path, table: Table) -> bool:
+    with suppress(FileNotFoundError, DamagedError):
+        return read_json(file) == table
+    return False
 
 
 def _read_scores(file: Path) -> ScoresFile | None:

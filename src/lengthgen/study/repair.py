@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lengthgen.errors import DamagedError, InputError
 from lengthgen.launch import in_use
-from lengthgen.store.files import file_digest, read_json, write_json
+from lengthgen.store.files import file_digest, read_json, set_aside, write_json
 from lengthgen.store.folders import StudyFolder
 from lengthgen.store.migrate import migrate_folder
 from lengthgen.store.records import dump_briefly
@@ -80,11 +80,11 @@ class Inspection:
         return self._notices
 
     def _found(self, file: Path, remedy: str, repair: Callable[[], object] | None = None) -> None:
-        """Note a damaged file. Without a `repair`, the plan writes it anew in any case."""
+        """Note a damaged file. It is set aside for a `repair`, and without one the plan writes it anew in any case."""
         self._notices.append(f"{file} was {'damaged' if file.exists() else 'missing'}, and {remedy}")
         self.damaged.add(file)
         if repair is not None:
-            self._repairs.append(repair)
+            self._repairs += [partial(set_aside, file), repair]
 
     def _rebuild_config(self, run: RunFolder, entry: RunEntry, methods: dict[str, MethodRecord]) -> None:
         config = RunConfig(*entry.seeds, 1, {}, str(self.origin), methods, device="unknown")
@@ -101,9 +101,8 @@ class Inspection:
         try:
             read_tensors(run.weights)
         except DamagedError:
-            aside = run.weights.with_suffix(".damaged")
-            remedy = f"is now {aside.name}; the run has to be trained again"
-            self._found(run.weights, remedy, partial(run.weights.replace, aside))
+            self._found(run.weights, "is now weights.damaged; the run has to be trained again")
+            self._repairs.append(partial(set_aside, run.weights))
             return False
         run.require_own_weights()
         has_finished = run.trained_digest() or any(entry.step == record.steps for entry in run.read_log_file())
@@ -133,7 +132,7 @@ class Inspection:
             if run.sound_scores(file) is None:
                 remedy = "what the study asks for is measured again"
                 self._notices.append(f"{file} was damaged or was of other weights, and {remedy}")
-                self._repairs.append(partial(file.replace, file.with_suffix(".damaged")))
+                self._repairs.append(partial(set_aside, file))
 
     def _inspect_certificates(self, run: RunFolder, methods: dict[str, MethodRecord], config: RunConfig | None) -> None:
         for name, record in methods.items():

@@ -1,7 +1,6 @@
 """Trains one run, or several seeds as one stack: the steps, and the logs, checkpoints and stops between them."""
 
 import math
-import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -15,6 +14,7 @@ from torch import Tensor
 from lengthgen.errors import InputError
 from lengthgen.evaluation import DecoderPredictor
 from lengthgen.model.custom import CustomDecoder
+from lengthgen.store.files import set_aside
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.store.run_records import LogEntry
 from lengthgen.training.checkpoints import TrainingHistory, restore_checkpoint, save_checkpoint, write_tensors
@@ -40,7 +40,8 @@ class TensorBoardLog:
     def __init__(self, folder: Path, log: list[LogEntry]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        shutil.rmtree(folder, ignore_errors=True)
+        for file in folder.glob("events.out.tfevents.*"):
+            file.unlink()
         self.writer = SummaryWriter(str(folder), flush_secs=10)
         for entry in log:
             self.add(entry)
@@ -84,6 +85,9 @@ class TrainingLoop:
     def begin(self) -> None:
         if self.group.is_main:
             self.folder.clear_leftovers()
+            for file in self.folder.checkpoints():
+                if file > self.folder.checkpoint(self.history.step):  # passed over as damaged
+                    set_aside(file)
             if self.config.tensorboard:
                 self.board = TensorBoardLog(self.folder.board, self.history.log)
         self.show(self.history)

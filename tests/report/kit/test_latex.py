@@ -24,6 +24,8 @@ def test_a_table_has_its_note_as_its_caption():
 
 
 def test_earlier_tables_go_and_the_users_own_stay(tmp_path):
+    tmp_path /= "tables"
+    tmp_path.mkdir()
     (tmp_path / "scores.tex").write_text("mine")
     tables = [Table(title, "", ["a"], [["b"]]) for title in ("Scores", "Scores", "Gone")]
     write_tables(tables, tmp_path)

@@ -7,10 +7,9 @@ from pathlib import Path
 from pylatexenc import latexencode
 
 from lengthgen.report.kit.tables import Table
-from lengthgen.store.files import write_bytes
+from lengthgen.store.outputs import Outputs
 
-_MARK = "% Written by lengthgen"
-_TABLE = r"""{mark}, and replaced by its next report. It needs \usepackage{{booktabs}}.
+_TABLE = r"""% Written by lengthgen, which replaces it unless you change it. It needs \usepackage{{booktabs}}.
 \begin{{table}}
 \centering
 \small
@@ -51,27 +50,20 @@ def to_latex(table: Table, name: str) -> str:
     columns = "".join("l" if place in table.words else "r" for place in range(len(table.header)))
     header, *rows = (" & ".join(map(escape, row)) + r" \\" for row in [table.header, *table.rows])
     caption = escape(f"{table.title}. {table.note}")
-    return _TABLE.format(mark=_MARK, caption=caption, name=name, columns=columns, header=header, rows="\n".join(rows))
+    return _TABLE.format(caption=caption, name=name, columns=columns, header=header, rows="\n".join(rows))
 
 
 def write_tables(tables: Sequence[Table], folder: Path) -> None:
     """Write a file for each table in place of those of an earlier report, and note its name in `Table.file`.
 
-    A file that does not start with our mark is the user's, and its name is passed over.
+    A name that a file of the user's has is passed over.
     """
-    files = set(folder.glob("*.tex"))
-    ours = {file for file in files if file.is_file() and file.read_bytes().startswith(_MARK.encode())}
-    taken = {file.stem for file in files - ours}
+    outputs = Outputs(folder.parent)
+    written: list[Path] = []
     for table in tables:
-        table.file = _free_name(table.title, taken)
-        taken.add(table.file)
-        write_bytes(folder / f"{table.file}.tex", to_latex(table, table.file).encode(), durable=False)
-    for file in ours:
-        if file.stem not in taken:
-            file.unlink()
-
-
-def _free_name(title: str, taken: set[str]) -> str:
-    stem = "-".join(re.findall(r"[a-z0-9]+", title.lower()))
-    names = [stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2))]
-    return next(name for name in names if name not in taken)
+        stem = "-".join(re.findall(r"[a-z0-9]+", table.title.lower()))
+        file = outputs.free_name(folder / f"{stem}.tex", written)
+        table.file = file.stem
+        outputs.write(file, to_latex(table, table.file).encode(), durable=False)
+        written.append(file)
+    outputs.remove_others(folder, written)

@@ -1,7 +1,6 @@
 """Writes a report: one HTML file that opens offline, with its figures and LaTeX tables beside it for a paper."""
 
 import base64
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from lengthgen.report.kit.latex import write_tables
 from lengthgen.report.kit.plots import RenderedFigure, drawing
 from lengthgen.report.kit.tables import Table, count
-from lengthgen.store.files import write_bytes
+from lengthgen.store.outputs import Outputs
 from lengthgen.version import __version__
 
 
@@ -35,6 +34,8 @@ def write_report(
     `tables` is a folder for the tables as LaTeX. `sections` must be a generator, so that its figures are drawn here,
     in the report's style. `labels` is the user's text in them.
     """
+    outputs = Outputs(page.parent)
+    outputs.require_free(page)
     shown = []
     with drawing(labels):
         for section in sections:
@@ -42,28 +43,31 @@ def write_report(
             if parts:
                 shown.append(Section(section.title, parts, [table for table in section.folded if table.rows]))
     parts = [part for section in shown for part in (*section.parts, *section.folded)]
-    _replace_figures([part for part in parts if isinstance(part, RenderedFigure)], page)
+    _replace_figures([part for part in parts if isinstance(part, RenderedFigure)], outputs)
     if tables is not None:
         write_tables([part for part in parts if isinstance(part, Table)], tables)
     html = _templates().get_template(template).render(version=__version__, sections=shown, **values)
-    write_bytes(page, html.encode())
+    outputs.write(page, html.encode())
 
 
-def _replace_figures(figures: list[RenderedFigure], page: Path) -> None:
-    """Save the figures, and delete the others that the earlier page showed, which would pass for this report's."""
-    folder = page.parent / "figures"
+def _replace_figures(figures: list[RenderedFigure], outputs: Outputs) -> None:
+    """Save the figures in place of an earlier report's. A name that a file of the user's has is passed over."""
+    folder = outputs.folder / "figures"
+    written: list[Path] = []
     for figure in figures:
-        save_figure(figure, folder)
-    if page.exists():
-        earlier = re.findall(r"<code>figures/([\w-]+)\.pdf</code>", page.read_text("utf-8", "replace"))
-        for name in set(earlier) - {figure.name for figure in figures}:
-            (folder / f"{name}.svg").unlink(missing_ok=True)
-            (folder / f"{name}.pdf").unlink(missing_ok=True)
+        svg = outputs.free_name(folder / f"{figure.name}.svg", written)
+        pdf = outputs.free_name(folder / f"{figure.name}.pdf", written)
+        outputs.write(svg, figure.svg, durable=False)
+        outputs.write(pdf, figure.pdf, durable=False)
+        figure.name = pdf.stem  # the page names this file
+        written += [svg, pdf]
+    outputs.remove_others(folder, written)
 
 
 def save_figure(figure: RenderedFigure, folder: Path) -> None:
-    write_bytes(folder / f"{figure.name}.svg", figure.svg, durable=False)
-    write_bytes(folder / f"{figure.name}.pdf", figure.pdf, durable=False)
+    outputs = Outputs(folder)
+    outputs.write(folder / f"{figure.name}.svg", figure.svg, durable=False)
+    outputs.write(folder / f"{figure.name}.pdf", figure.pdf, durable=False)
 
 
 @cache

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lengthgen.store.files import write_bytes
+from lengthgen.store.outputs import Outputs
 from lengthgen.store.run_records import DiagnosisRecord
 
 NOTHING = "–"
@@ -76,7 +76,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
     writer.writerows([_cell(value) for value in row] for row in rows)
-    write_bytes(path, text.getvalue().encode())
+    Outputs(path.parent).write(path, text.getvalue().encode())
 
 
 def _cell(value: Any) -> Any:

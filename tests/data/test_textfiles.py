@@ -18,10 +18,10 @@ FRENCH = "Où êtes-vous allés cet été ? Nous avons préféré rester près d
 TEXTS = [
     (RUSSIAN, ["cp1251", "koi8-r", "cp866", "iso8859-5", "utf-16", "utf-32"]),
     (POLISH, ["cp1250", "iso8859-2", "utf-16-be"]),
-    ("今日は朝から雨が降っていたので、私たちは家で本を読んで過ごしました。\n", ["shift_jis", "euc_jp"]),
+    ("今日は朝から雨が降っていたので、私たちは家で本を読んで過ごしました。\n", ["shift_jis", "euc_jp", "iso2022_jp"]),
     ("今天早上一直在下雨，所以我们没有出门，就在家里看书和聊天。\n", ["gbk"]),
     ("今天早上一直在下雨，所以我們沒有出門，就在家裡看書和聊天。\n", ["big5"]),
-    ("오늘은 아침부터 비가 와서 우리는 집에서 책을 읽으며 하루를 보냈습니다.\n", ["euc_kr"]),
+    ("오늘은 아침부터 비가 와서 우리는 집에서 책을 읽으며 하루를 보냈습니다.\n", ["euc_kr", "iso2022_kr"]),
     ("Χθες το βράδυ καθίσαμε δίπλα στη θάλασσα και μιλήσαμε για το καλοκαίρι.\n", ["cp1253"]),
     (FRENCH, ["cp1252"]),
     ("Dün akşam ağaçların altında oturduk ve yazın ne kadar çabuk geçtiğini konuştuk.\n", ["cp1254"]),
@@ -66,6 +66,19 @@ def test_a_windows_table_of_numbers_with_a_single_accent(word):
 )
 def test_utf8_that_looks_like_something_else(text):
     assert decode(text.encode(), "it") == text
+
+
+@pytest.mark.parametrize("control", ["\f", "\v", "\a", "\b", "\x7f", "\x1b[31m", "\x1b(B"])
+def test_ascii_with_control_characters_is_utf8(tmp_path, control):
+    text = (ENGLISH * 3 + control) * 60
+    (tmp_path / "pages.txt").write_text(text)
+    assert prepared(tmp_path, "pages.txt")[1]["recoded"] == []
+    assert decode(text.encode(), "it") == text
+
+
+def test_half_width_kana_in_iso_2022():
+    text = f"こんにちは\n{ENGLISH * 100}ｶﾀｶﾅです\n"
+    assert decode(text.encode("iso2022_jp_ext"), "it") == text
 
 
 @pytest.mark.parametrize("stray", [0, 200_000])

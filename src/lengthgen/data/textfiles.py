@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,9 @@ _ENCODINGS = """
     cp932 shift_jis_2004 euc_jis_2004 gb18030 big5hkscs cp949 euc_kr
 """.split()  # noqa: SIM905
 """What chardet may choose from. With its rarer encodings too, it misreads Windows-1252 text that has few accents."""
+_ESCAPE_ENCODINGS = ["iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr"]
+_ESCAPE = re.compile(rb"\x1b\$[@AB()]")
+"""Where ISO 2022, which has only the bytes of ASCII, switches to a Japanese or Korean character set."""
 _USUAL = "Windows-1252"
 _HEAD_START = 0.02
 """Another encoding must beat the usual one by this much. chardet takes a table of numbers with one "é" for Thai."""
@@ -79,14 +83,19 @@ def _as_text(file: IO[bytes], name: str) -> Iterator[io.TextIOWrapper]:
 
 def _find_encoding(file: IO[bytes], name: str) -> str:
     # chardet tells code pages apart by the first 16 KB that it is given, so it is not given long stretches of ASCII.
-    sample = file.read(_BLOCK) + b"".join(islice(_non_ascii_blocks(file), _MOST_BLOCKS))
+    sample = file.read(_BLOCK) + b"".join(islice(_telling_blocks(file), _MOST_BLOCKS))
+    if sample.isascii() and _ESCAPE.search(sample):
+        guess = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ESCAPE_ENCODINGS)
+        if guess["encoding"] is not None:
+            return guess["encoding"]
     sample = sample.translate(_TERMINAL_CODES)
     guesses = chardet.detect_all(sample, ignore_threshold=True, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)
     best = max(guesses, key=lambda guess: guess["confidence"] + (_HEAD_START if guess["encoding"] == _USUAL else 0))
     encoding = best["encoding"]
     if encoding is None:
         raise NotTextError(f"{name} is not a text file")
-    if encoding == "ascii":
+    # chardet names a code page for ASCII that has a control character, such as a form feed.
+    if sample.isascii() and not encoding.lower().startswith("utf"):
         return "utf-8"
     # One stray byte makes chardet rule out UTF-8, and a code page would then garble every other letter.
     if not encoding.lower().startswith("utf") and _holds_utf8(file, encoding):
@@ -94,9 +103,10 @@ def _find_encoding(file: IO[bytes], name: str) -> str:
     return encoding
 
 
-def _non_ascii_blocks(file: IO[bytes]) -> Iterator[bytes]:
+def _telling_blocks(file: IO[bytes]) -> Iterator[bytes]:
+    """Yield the blocks that are not plain ASCII."""
     while block := file.read(_BLOCK):
-        if not block.isascii():
+        if not block.isascii() or _ESCAPE.search(block):
             yield block
 
 
@@ -104,7 +114,7 @@ def _holds_utf8(file: IO[bytes], encoding: str) -> bool:
     """Whether more of a file's letters are valid UTF-8 than text in `encoding` forms by chance."""
     file.seek(0)
     non_ascii = invalid = 0
-    for block in _non_ascii_blocks(file):
+    for block in _telling_blocks(file):
         text = block.decode("utf-8", "replace")
         non_ascii += len(text) - len(text.encode("ascii", "ignore"))
         invalid += text.count("\ufffd")

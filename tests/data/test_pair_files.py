@@ -44,6 +44,47 @@ def test_however_it_is_saved(way, tmp_path):
     assert [pair[1:] for pair in read(tmp_path, SAVED[way])] == [(*pair, len(pair[0])) for pair in PAIRS]
 
 
+SUMS = [("17+76", "93"), ("3-5", "-2"), ("3,1,2", "1,2,3"), ("007", "7")]
+
+
+@pytest.mark.parametrize("sign", ["=", " = ", " -> ", "→", " => "])
+@pytest.mark.parametrize("top", ["", "\ufeff\n", "Prompt{}Answer\n"])
+def test_lines_such_as_a_sum_and_its_result(tmp_path, sign, top):
+    content = top.format(sign) + "".join(f"{prompt}{sign}{answer}\r\n" for prompt, answer in SUMS)
+    assert [pair[1:3] for pair in read(tmp_path, content)] == SUMS
+
+
+def chat(**turns):
+    messages = [{"role": role.rstrip("2"), "content": content} for role, content in turns.items()]
+    return json.dumps({"messages": messages}) + "\n"
+
+
+def test_chat_messages(tmp_path):
+    lines = [
+        chat(system="Add.", user="17+76", assistant="93"),
+        chat(system="Add.", user=[{"type": "text", "text": "3-5"}], assistant=-2),
+        chat(system="Add.", user="1+1", assistant="2", user2="+3", assistant2="5"),
+    ]
+    assert [pair[1:3] for pair in read(tmp_path, "".join(lines))] == [*SUMS[:2], ("1+1\n2\n+3", "5")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1+1=2\nx=1;x+1=2", 'line 2, is not a prompt, one "=" and an answer'),
+        ("1+1=2\n2+2=", "line 2, is not a prompt"),
+        ("1+1=,2\n2+2=,4", 'has no "prompt"'),
+        ("Sums\n1+1=2", "line 1, is neither a header"),
+        (chat(user="1+1"), "its role must be assistant"),
+        (chat(user=[{"type": "image_url"}], assistant="2"), 'text as "content"'),
+        (chat(user="12", assistant="3") + chat(system="Reverse.", user="12", assistant="21"), "another system"),
+    ],
+)
+def test_unclear_lines_and_chats_are_refused(content, message, tmp_path):
+    with pytest.raises(lg.InputError, match=message):
+        read(tmp_path, content)
+
+
 def test_lines_and_lengths(tmp_path):
     found = read(tmp_path, 'Sums\n,N Digits,q,a\n0,2.0,"1\n2",3\n\n1,12,4,5', prompt="q", answer="a", length="n_digits")
     assert found == [(3, "1\n2", "3", 2), (6, "4", "5", 12)]

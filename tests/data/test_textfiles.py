@@ -76,6 +76,13 @@ def test_ascii_with_control_characters_is_utf8(tmp_path, control):
     assert decode(text.encode(), "it") == text
 
 
+def test_each_chat_is_a_document(tmp_path):
+    chats = [[{"role": "user", "content": FRENCH * n}, {"role": "assistant", "content": ENGLISH}] for n in range(1, 9)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    (tmp_path / "plain.jsonl").write_text("\n".join(json.dumps(f"{FRENCH * n}\n\n{ENGLISH}") for n in range(1, 9)))
+    assert prepared(tmp_path, "chats.jsonl")[1]["digest"] == prepared(tmp_path, "plain.jsonl")[1]["digest"]
+
+
 def test_half_width_kana_in_iso_2022():
     text = f"こんにちは\n{ENGLISH * 100}ｶﾀｶﾅです\n"
     assert decode(text.encode("iso2022_jp_ext"), "it") == text

@@ -19,6 +19,7 @@ _JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 _LONGEST_RECORD = 1 << 26
 """The most characters that are read to learn whether a file with another name is JSON Lines."""
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+MESSAGES = "messages"
 SAMPLE = "sample"
 PYTHON_SAMPLE = "sample:python"
 PYTHON_TOKENIZER = Path(__file__).with_name("python_tokenizer.json")
@@ -147,13 +148,36 @@ def json_lines(stream: IO[str], file: Path, decoder: json.JSONDecoder) -> Iterat
         yield number, record
 
 
+def read_messages(messages: list[Any], file: Path, line: int) -> list[tuple[str, str]]:
+    """The role and the text of each message of a chat."""
+    turns = []
+    for message in messages:
+        match message:
+            case {"role": str(role), "content": str(text)}:
+                turns.append((role.lower(), text))
+            case {"role": str(role), "content": list(parts)} if all(map(_is_text_part, parts)):
+                turns.append((role.lower(), "".join(part["text"] for part in parts)))
+            case _:
+                shown = shorten(json.dumps(message, ensure_ascii=False))
+                raise InputError(f'{file}, line {line}: a message needs a "role" and text as "content", not {shown}')
+    return turns
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
 def _records(stream: IO[str], file: Path, field: str) -> Iterator[str]:
     for number, record in json_lines(stream, file, json.JSONDecoder(strict=False)):
         if isinstance(record, dict):
-            if field not in record:
+            is_chat = field not in record or field == MESSAGES
+            if is_chat and isinstance(record.get(MESSAGES), list):
+                record = "\n\n".join(text for _, text in read_messages(record[MESSAGES], file, number))
+            elif field in record:
+                record = record[field]
+            else:
                 hint = suggest(field, record)
                 raise InputError(f'{file}, line {number}, has no "{field}". Set task.field. {hint}')
-            record = record[field]
         if isinstance(record, str):
             yield unify_newlines(record)
         elif record is not None:

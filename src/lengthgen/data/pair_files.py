@@ -1,4 +1,4 @@
-"""Streams the pairs, or any named cells, of a JSON Lines or CSV file. Every cell stays text."""
+"""Streams the pairs, or any named cells, of JSON Lines, CSV or lines such as 17+76=93. Every cell stays text."""
 
 import csv
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from lengthgen.config.spec import MAX_LENGTH
-from lengthgen.data.documents import clean_text, json_lines, unify_newlines
+from lengthgen.data.documents import MESSAGES, clean_text, json_lines, read_messages, unify_newlines
 from lengthgen.data.textfiles import NotTextError, is_utf8, open_text
 from lengthgen.errors import InputError, shorten
 
@@ -19,6 +19,10 @@ _WHOLE = re.compile(r"\+?([0-9]{1,12})(?:[.,]0{1,2})?")
 _ROUNDED = re.compile(r"-?[0-9](?:[.,][0-9]+)?E\+[0-9]+")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _HINT = " task.prompt_field, answer_field and length_field name the fields."
+_EQUALS = ("→", "->", "=>", "=")
+"""What may stand between a prompt and its answer in a file without a header. The first that fits is taken."""
+_PAIR = ["prompt", "answer"]
+_SYSTEM_ROLES = ("system", "developer")
 _Rows = Iterator[tuple[int, list[str]]]
 """Each row's line, and its cells in the order of the fields."""
 
@@ -65,6 +69,8 @@ def read_rows(file: Path, names: list[str], notices: list[str], *, listed: str =
                 raise InputError(f"{file} is one JSON list. Write one JSON object a line.")
             if re.match(r'\{\s*["}]', start):
                 yield from _json_rows(stream, file, names, listed)
+            elif names == _PAIR and _holds_equations(stream, file):
+                yield from _equation_rows(stream, file)
             else:
                 yield from _csv_rows(stream, file, names, notices)
     except NotTextError as error:
@@ -103,9 +109,20 @@ def _find(name: str, present: list[str], where: str) -> int:
 
 
 def _json_rows(stream: IO[str], file: Path, names: list[str], listed: str) -> _Rows:
+    first_system = None
     for line, record in json_lines(stream, file, json.JSONDecoder(parse_int=str, parse_float=str, strict=False)):
         if not isinstance(record, dict):
             raise InputError(f"{file}, line {line}: expected a JSON object, not {shorten(repr(record))}")
+        is_chat = names[:2] == _PAIR and isinstance(record.get(MESSAGES), list)
+        if is_chat and not set(_PAIR).issubset(map(_normal_name, record)):
+            system, record["prompt"], record["answer"] = _read_chat(record[MESSAGES], file, line)
+            if first_system is None:
+                first_system = system
+            if system != first_system:
+                raise InputError(
+                    f"{file}, line {line}, has another system message than the first line. System messages are no "
+                    "part of a prompt, so move what differs to the user's message."
+                )
         cells = []
         for name in names:
             key = name
@@ -126,6 +143,56 @@ def _listed_items(value: Any) -> list[Any]:
         value = value.get("text", value)
     items = value if isinstance(value, list) else [value]
     return [item.get("text", item) if isinstance(item, dict) else item for item in items]
+
+
+def _read_chat(messages: list[Any], file: Path, line: int) -> tuple[list[str], str, str]:
+    """A chat's system messages, its prompt and its answer. Each turn before the last is a line of the prompt."""
+    turns = read_messages(messages, file, line)
+    if not turns or turns[-1][0] != "assistant":
+        raise InputError(f"{file}, line {line}: the last message is the answer, so its role must be assistant")
+    system = [text for role, text in turns if role in _SYSTEM_ROLES]
+    *asked, answer = [text for role, text in turns if role not in _SYSTEM_ROLES]
+    return system, "\n".join(asked), answer
+
+
+def _holds_equations(stream: IO[str], file: Path) -> bool:
+    """Whether a file has no header, and starts with a line such as 17+76=93."""
+    _, _, header = _find_header(stream, file, _PAIR)
+    if not set(_PAIR).isdisjoint(map(_normal_name, header)):
+        return False
+    _, first = next(_filled_lines(stream), (0, ""))
+    stream.seek(0)
+    return any(_split_equation(first, sign) for sign in _EQUALS)
+
+
+def _equation_rows(stream: IO[str], file: Path) -> _Rows:
+    sign = ""
+    for line, text in _filled_lines(stream):
+        sign = sign or next(each for each in _EQUALS if _split_equation(text, each))
+        cells = _split_equation(text, sign)
+        if not cells:
+            raise InputError(
+                f'{file}, line {line}, is not a prompt, one "{sign}" and an answer, as the first line is: '
+                f"{shorten(text)!r}. Mend the line, or use CSV with the header prompt,answer."
+            )
+        if list(map(_normal_name, cells)) != _PAIR:
+            yield line, cells
+
+
+def _filled_lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
+    for line, text in enumerate(stream, 1):
+        bare = text.strip().strip("\ufeff\x1a")  # files that were joined have these marks inside
+        if bare:
+            yield line, bare
+
+
+def _split_equation(text: str, sign: str) -> list[str] | None:
+    """The prompt and the answer on either side of a sign, if the line has it exactly once."""
+    cells = [cell.strip(" \t") for cell in text.split(sign)]
+    if len(cells) != 2 or not all(cells):
+        return None
+    is_csv = cells[1][0] in _DELIMITERS or cells[1].startswith('",')  # as in 17+76=,93
+    return None if is_csv else cells
 
 
 def _as_text(value: Any, file: Path, line: int, key: str) -> str:
@@ -162,6 +229,11 @@ def _csv_rows(stream: IO[str], file: Path, names: list[str], notices: list[str])
     top, delimiter, header = _find_header(stream, file, names)
     if header[0].startswith('{"'):
         raise InputError(f"{file} holds JSON from line {top} on. Remove the lines that are not JSON objects.")
+    if names == _PAIR and len(header) == 1 and _normal_name(header[0]) not in _PAIR:
+        raise InputError(
+            f"{file}, line {top}, is neither a header such as prompt,answer nor a pair such as 17+76=93: "
+            f"{shorten(header[0])!r}. Start the file with one of those."
+        )
     places = [_find(name, header, f"the header of {file}, in line {top},") for name in names]
     columns = max(place for place, cell in enumerate(header) if cell.strip()) + 1
     titles = list(map(_normal_name, names))

@@ -80,7 +80,8 @@ def test_each_chat_is_a_document(tmp_path):
     chats = [[{"role": "user", "content": FRENCH * n}, {"role": "assistant", "content": ENGLISH}] for n in range(1, 9)]
     (tmp_path / "chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
     (tmp_path / "plain.jsonl").write_text("\n".join(json.dumps(f"{FRENCH * n}\n\n{ENGLISH}") for n in range(1, 9)))
-    assert prepared(tmp_path, "chats.jsonl")[1]["digest"] == prepared(tmp_path, "plain.jsonl")[1]["digest"]
+    chat, plain = (prepared(tmp_path, name, group_copies=False)[1] for name in ("chats.jsonl", "plain.jsonl"))
+    assert chat["digest"] == plain["digest"]
 
 
 def test_half_width_kana_in_iso_2022():
@@ -105,7 +106,8 @@ def test_json_lines_under_any_name(tmp_path, name):
     data = ("\r\n" + lines).encode("cp1251")
     (tmp_path / "folder" / name).write_bytes(gzip.compress(data) if name.lower().endswith(".gz") else data)
     (tmp_path / "folder/about.json").write_text('{"licence": "none"}')
-    assert len({prepared(tmp_path, path)[1]["digest"] for path in ("clean.jsonl", "folder", f"folder/{name}")}) == 1
+    paths = ("clean.jsonl", "folder", f"folder/{name}")
+    assert len({prepared(tmp_path, path, group_copies=False)[1]["digest"] for path in paths}) == 1
 
 
 def test_what_is_not_json_lines_stays_what_it_was(tmp_path):
@@ -122,7 +124,7 @@ def test_what_is_not_json_lines_stays_what_it_was(tmp_path):
 
 
 def test_a_whole_study_gives_the_same_rows_and_names_the_encodings(tmp_path, blank_figures):
-    study = f'# {RUSSIAN}name = "Опыт"{TINY}[task]\nkind = "text"\npath = "books"\n'
+    study = f'# {RUSSIAN}name = "Опыт"{TINY}[task]\nkind = "text"\npath = "books"\ngroup_copies = false\n'
     study += 'train_length = 8\n[methods."первый"]\nids = "randomized"\nencoding = "rope"'
     for encoding, order in (("utf-8", 1), ("cp1251", -1)):
         (tmp_path / encoding / "books").mkdir(parents=True)

@@ -84,6 +84,11 @@ def test_each_chat_is_a_document(tmp_path):
     assert chat["digest"] == plain["digest"]
 
 
+def test_a_form_feed_beside_a_nul_is_not_utf16():
+    text = "Page one of the report.\0\n\fPage two of it.\n\fThe end.\n"
+    assert decode(text.encode(), "it") == text
+
+
 def test_half_width_kana_in_iso_2022():
     text = f"こんにちは\n{ENGLISH * 100}ｶﾀｶﾅです\n"
     assert decode(text.encode("iso2022_jp_ext"), "it") == text

@@ -28,8 +28,8 @@ _ESCAPE = re.compile(rb"\x1b\$[@AB()]")
 _USUAL = "Windows-1252"
 _HEAD_START = 0.02
 """Another encoding must beat the usual one by this much. chardet takes a table of numbers with one "é" for Thai."""
-_TERMINAL_CODES = bytes.maketrans(b"\x1a\x1b", b"  ")
-"""Colours in a log and DOS's end of file, which chardet takes for signs of binary data."""
+_TERMINAL_CODES = bytes.maketrans(b"\v\f\x1a\x1b", b"    ")
+"""Page breaks, colours in a log and DOS's end of file, which chardet does not expect in plain text."""
 
 
 class NotTextError(InputError):
@@ -94,7 +94,7 @@ def _find_encoding(file: IO[bytes], name: str) -> str:
     encoding = best["encoding"]
     if encoding is None:
         raise NotTextError(f"{name} is not a text file")
-    # chardet names a code page for ASCII that has a control character, such as a form feed.
+    # chardet names a code page for ASCII that has a control character, such as a backspace.
     if sample.isascii() and not encoding.lower().startswith("utf"):
         return "utf-8"
     # One stray byte makes chardet rule out UTF-8, and a code page would then garble every other letter.

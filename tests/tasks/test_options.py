@@ -16,8 +16,8 @@ DECIDING = {
     "majority": {"alphabet"},
     "flip-flop": {"ignore"},
     "mqar": {"alphabet", "slots", "power"},
-    "pairs": {"bin_width", "held_out"},
-    "text": {"held_out", "bos", "pack"},
+    "pairs": {"bin_width", "held_out", "strict_tests"},
+    "text": {"held_out", "bos", "pack", "group_copies"},
 }
 
 

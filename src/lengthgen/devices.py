@@ -95,6 +95,18 @@ def name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+@contextmanager
+def refusing_without_memory(message: str) -> Iterator[None]:
+    """Turn running out of memory inside the block into an `InputError` with this message."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch raises a plain RuntimeError, which only its words tell from others.
+        if isinstance(error, RuntimeError) and "memory" not in str(error).lower():
+            raise
+        raise InputError(message) from None
+
+
 def require_memory(size: int, what: str, device: str, key: str = "") -> None:
     """Refuse `what` if its `size` in bytes is more than the device has. `key` names the setting at fault."""
     memory = memory_of(device)

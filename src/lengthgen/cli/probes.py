@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
@@ -74,8 +74,25 @@ def probe(
 
     with under("--lengths"):
         lengths = lengths and ",".join(split_numbers(lengths))
-    # A flag sets the option of the same name.
-    flags = {name: value for name, value in locals().items() if name in ProbeOptions.model_fields and value is not None}
+    given = {
+        "model": model,
+        "text": text,
+        "field": field,
+        "lengths": lengths,
+        "methods": methods,
+        "measure": measure,
+        "documents": documents,
+        "targets": targets,
+        "trials": trials,
+        "train_length": train_length,
+        "dtype": dtype,
+        "trust_code": trust_code,
+        "judge": judge,
+        "template": template,
+        "quick": quick,
+    }
+    # An option that is left out takes the folder's value.
+    flags: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     for name in flags.keys() & {"lengths", "methods", "measure"}:
         flags[name] = [part.strip() for part in flags[name].split(",") if part.strip()]
     flags["questions"] = questions and str(questions)

@@ -40,9 +40,8 @@ class T5(Encoding):
     two_sided = True
 
     def __init__(self, config: Config, shape: Shape) -> None:
-        config = config.defaults(limit=128, gain=1.0)
-        super().__init__(config, shape)
-        self.gain = shape.head_dim**0.5 if config.gain == "head" else self.config.gain
+        super().__init__(config.defaults(limit=128, gain=1.0), shape)
+        self.gain = shape.head_dim**0.5 if self.config.gain == "head" else self.config.gain
         self.table = nn.Parameter(torch.randn(shape.heads, config.buckets) * shape.width**-0.5)
         self.starts = _bucket_starts(config.buckets, self.config.limit)
 

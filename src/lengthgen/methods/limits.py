@@ -60,19 +60,23 @@ def check_batches(method: Method, tokens: int, hardware: Hardware) -> None:
         require_memory(8 * pool, f"the places of {pool:,} batches in their order", device, "train.examples")
 
 
+def _cache_bytes_per_token(method: Method) -> int:
+    """What one block keeps of a token: its position, and its key and value in fp32."""
+    assert method.model.head_dim is not None
+    return 24 + 8 * method.model.heads * method.model.head_dim
+
+
 def check_input(method: Method, tokens: int, device: str, key: str = "") -> None:
     """Refuse one input of this many tokens if it cannot fit."""
-    assert method.model.head_dim is not None
-    size = tokens * (24 + 8 * method.model.heads * method.model.head_dim)
+    size = tokens * _cache_bytes_per_token(method)
     require_memory(_BYTES_PER_TOKEN * tokens, f"examples of {tokens:,} tokens", "cpu", key)
     require_memory(size, f"the keys and values of {tokens:,} tokens", device, key)
 
 
 def check_decoding(method: Method, tokens: int, unbounded: int, device: str) -> None:
     """Refuse to decode this many tokens if they cannot fit. `unbounded` counts the blocks that keep every key."""
-    assert method.model.head_dim is not None
     check_input(method, tokens, device)
-    per_token = unbounded * (24 + 8 * method.model.heads * method.model.head_dim)
+    per_token = unbounded * _cache_bytes_per_token(method)
     if device == "cpu":  # where the example lies too
         per_token += _BYTES_PER_TOKEN
     require_memory(per_token * tokens, f"the keys and values of {tokens:,} tokens", device)

@@ -13,7 +13,7 @@ from threading import Event, Thread
 
 import torch
 
-from lengthgen.devices import name_of
+from lengthgen.devices import name_of, refusing_without_memory
 from lengthgen.errors import InputError, OutOfRangeError
 from lengthgen.probe.measures.base import PlannedMeasurement
 from lengthgen.probe.measures.diagnosis import DiagnosisMeasure
@@ -176,13 +176,10 @@ class ProbeRunner:
 
 def _take(item: PlannedMeasurement, title: str) -> Values:
     try:
-        return item.run()
+        with refusing_without_memory(f"out of memory ({title}). Test shorter lengths, or use a --dtype of 16 bits."):
+            return item.run()
     except OutOfRangeError as error:
         return OutOfRange(str(error))
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "memory" not in str(error).lower():
-            raise
-        raise InputError(f"out of memory ({title}). Test shorter lengths, or use a --dtype of 16 bits.") from None
 
 
 def _hardware(device: torch.device) -> str:

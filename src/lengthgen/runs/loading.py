@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lengthgen.devices import find_devices, require_memory
+from lengthgen.devices import find_devices, refusing_without_memory, require_memory
 from lengthgen.diagnostics.diagnosis import Diagnosis, diagnose
 from lengthgen.errors import InputError
 from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator, evaluator_for
@@ -111,12 +111,9 @@ def attempt(stored: StoredRun, predictor: DecoderPredictor, problem: str, progre
     decoder = predictor.decoder
     unbounded = decoder.config.loops * sum(not pattern.uses("earliest") for pattern in decoder.patterns)
     require_room = partial(check_decoding, stored.method, unbounded=unbounded, device=str(decoder.head.weight.device))
-    try:
+    # `require_room` has only a lower bound, so a problem that passes it may still not fit.
+    with refusing_without_memory(f"out of memory on a problem of {len(problem):,} characters. Give a shorter one."):
         return evaluator_for(stored.task).attempt(Solver(predictor, require_room, progress), stored.task, problem)
-    except (MemoryError, RuntimeError) as error:  # the estimate is a lower bound
-        if isinstance(error, RuntimeError) and "memory" not in str(error).lower():
-            raise
-        raise InputError(f"out of memory on a problem of {len(problem):,} characters. Give a shorter one.") from None
 
 
 def load(run: str | Path, *, method: str | None = None, device: str = "cpu", trust_code: bool = False) -> TrainedModel:

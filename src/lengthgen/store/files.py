@@ -98,6 +98,14 @@ def read_json(path: Path) -> Any:
     return value
 
 
+def contains_json(path: Path, value: Any) -> bool:
+    """Whether a file exists, is sound, and has exactly this value."""
+    try:
+        return read_json(path) == value
+    except (FileNotFoundError, DamagedError):
+        return False
+
+
 def read_versioned(path: Path) -> dict[str, Any]:
     """Read a JSON table that names its format, and refuse a format that is newer than this release's."""
     record = read_json(path)

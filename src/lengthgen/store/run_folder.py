@@ -10,6 +10,7 @@ from lengthgen.errors import DamagedError, InputError
 from lengthgen.store import migrate
 from lengthgen.store.files import (
     FORMAT,
+    contains_json,
     digest,
     file_digest,
     read_json,
@@ -234,7 +235,7 @@ class RunFolder:
 
     def write_certificate(self, file: Path, certificate: Certificate) -> None:
         table = dump_briefly(certificate)
-        if not _holds(file, table) and file not in self._own_certificates():
+        if not contains_json(file, table) and file not in self._own_certificates():
             set_aside(file)
         write_json(file, table)
 
@@ -245,15 +246,9 @@ class RunFolder:
             if stored.certificate is None:
                 continue
             for name in ("certificate.json", f"certificate-{slug(stored.certificate.method)}.json"):
-                if _holds(self.path / name, dump_briefly(stored.certificate)):
+                if contains_json(self.path / name, dump_briefly(stored.certificate)):
                     files.add(self.path / name)
         return files
-
-
-def _holds(file: Path, table: Table) -> bool:
-    with suppress(FileNotFoundError, DamagedError):
-        return read_json(file) == table
-    return False
 
 
 def _read_scores(file: Path) -> ScoresFile | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lengthgen.errors import DamagedError, InputError
 from lengthgen.launch import in_use
-from lengthgen.store.files import file_digest, read_json, set_aside, write_json
+from lengthgen.store.files import contains_json, file_digest, set_aside, write_json
 from lengthgen.store.folders import StudyFolder
 from lengthgen.store.migrate import migrate_folder
 from lengthgen.store.records import dump_briefly
@@ -141,10 +141,8 @@ class Inspection:
                 continue
             file = run.certificate_file(name, config.methods if config else methods)
             wanted = dump_briefly(certificate)
-            with suppress(FileNotFoundError, DamagedError):
-                if read_json(file) == wanted:
-                    continue
-            self._found(file, "has been written again", partial(write_json, file, wanted))
+            if not contains_json(file, wanted):
+                self._found(file, "has been written again", partial(write_json, file, wanted))
 
 
 def _methods_of_runs(folder: StudyFolder) -> dict[str, MethodRecord]:

@@ -120,7 +120,8 @@ def run_study(
     is_idle = True
     if first_stage == 0 and folder.manifest_file.exists():  # a chain of jobs is not broken off for its report's sake
         folder.refuse_if_foreign()
-    for number, stage in list(enumerate(stages_of(study, chosen)))[first_stage:]:
+    remaining = stages_of(study, chosen)[first_stage:]
+    for number, stage in enumerate(remaining, first_stage):
         with folder.claimed(launcher.lock_seconds):
             launcher.check(folder)
             tuner = Tuner(study, folder, chosen)

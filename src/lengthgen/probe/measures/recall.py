@@ -46,7 +46,7 @@ class RecallMeasure(Measure):
         super().__init__(plan)
         self.writer = plan.writer
         self._edition = {"edition": plan.edition} if plan.edition > 1 else {}
-        """Is a part of the settings, so that no answer of one edition is taken for an answer of another."""
+        """Joins each measurement's settings, so that an answer of one edition is never reused in another."""
         self.reader = ContextReader(plan.check, plan.end_tokens)
         self.schedule: _Schedule = []
         self.short: int | None = None

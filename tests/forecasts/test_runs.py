@@ -109,6 +109,7 @@ def test_no_pass_is_longer_than_training_and_the_study_is_left_as_it_is(study, m
     assert (widths, list(result.methods)) == ({32}, ["rope", "window"])
     assert snapshot(study.folder) == before
     assert "checked only up to 16 times" in repr(result)
+    assert "checked only up to 16 times" in result.dump()["notices"][-1]
 
 
 def test_the_command_prints_the_same_and_labels_all_that_it_writes(study, result, tmp_path):

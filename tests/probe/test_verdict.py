@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from lengthgen.probe.report import next_steps, verdict
+from lengthgen.probe.report import next_steps, page, verdict
 from lengthgen.probe.report.choice import Standing, best
 from lengthgen.probe.report.results import ProbeResult
 from lengthgen.store.probe_folder import ExtensionRecord, ProbeFolder
@@ -57,6 +57,9 @@ def test_a_method_that_was_cut_short_is_compared_on_its_own_passages_and_gets_no
     assert cut.losses("stock", 128) == pytest.approx([7, 8], abs=0.001)
     assert verdict.signed(cut.gain("stock", 128)) == "-4.000"
     assert cut.standings["stock"].cost == pytest.approx(whole.standings["stock"].cost)
+    assert dict(verdict.sentences(cut))["Stable"].endswith("the loss goes from 3.50 to 7.50.")
+    (figure,) = page.loss_by_length(cut)
+    assert figure.caption.endswith("At 128 tokens, stock has only the passages on which it collapsed.")
 
 
 def test_the_verdict_follows_from_the_losses():

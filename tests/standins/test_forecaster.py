@@ -15,7 +15,7 @@ from lengthgen.store.forecast_records import BreakingPoint
 
 class Known(Forecaster):
     trained = shortest = 100
-    effort = Effort(8, 8, 12)
+    effort = Effort(8, 8, 12, 8)
     allowance = Allowance(0.0, 0.2, 0.2, 0.05)
     most_loss_change = 0.1
 
@@ -65,7 +65,7 @@ def test_an_interval_joins_the_error_of_sampling_with_the_allowance():
 def test_the_interval_of_a_break_and_its_causes_lie_where_the_verdict_is_clear():
     losses = {100: 0, 200: 0.05, 300: 0.09, 400: 0.11, 500: 0.2, 600: 0.3}
     known = Known(losses.get)
-    known.effort = Effort(8, 8, 0)
+    known.effort = Effort(8, 8, 0, 8)
     forecast = known.forecast(list(losses))
     assert forecast.breaks == BreakingPoint(347, 200, 500, "loss_change")
     assert (forecast.causes.length, forecast.causes.symptom) == (500, "loss_change")
@@ -75,7 +75,7 @@ def test_the_interval_of_a_break_and_its_causes_lie_where_the_verdict_is_clear()
 
 def test_a_break_and_its_causes_do_not_depend_on_which_lengths_were_asked_for():
     known = Known(lambda length: 0.08 * math.log(length / 100))
-    known.effort = Effort(8, 2, 3)
+    known.effort = Effort(8, 2, 3, 2)
     first, *others = (known.forecast(lengths) for lengths in ([200, 400, 12_800], [12_800], [10**6], [150, 5000]))
     assert first.breaks.high == 800  # the first doubling past 100 * exp(0.1 / 0.8 / 0.08)
     assert all((each.breaks, each.causes) == (first.breaks, first.causes) for each in others)
@@ -89,7 +89,7 @@ def test_a_length_of_the_search_that_is_clear_by_chance_proves_no_failure():
 
 def test_the_causes_agree_with_the_estimates():
     known = Known(None)
-    known.effort = Effort(8, 2, 0)
+    known.effort = Effort(8, 2, 0, 2)
     known.read = lambda length, count, *_, **__: StandInScores(
         (length > 100) * (5 + np.arange(count)), [length == 100 or n < 2 for n in range(count)]
     )
@@ -101,7 +101,7 @@ def test_the_causes_agree_with_the_estimates():
 
 def test_it_knows_how_many_stand_ins_it_reads():
     known = Known(lambda length: float(length > 300))
-    known.effort = Effort(8, 2, 3)
+    known.effort = Effort(8, 2, 3, 2)
     counts, read = [], known.read
     baseline = read(100, 8)
     known.read_baseline = lambda count: StandInScores(baseline.losses[:count])
@@ -138,7 +138,7 @@ def past_a_table(length):
 @pytest.mark.parametrize("loss", [past_a_table, lambda length: math.nan if length > 250 else 0])
 def test_a_length_that_the_model_cannot_take_has_a_reason_and_no_number(loss):
     known = Known(loss)
-    known.effort = Effort(8, 2, 1)
+    known.effort = Effort(8, 2, 1, 2)
     forecast = known.forecast([200, 400])
     assert forecast.breaks == BreakingPoint(251, 250, 251, "out_of_range")
     assert ([each.length for each in forecast.estimates], list(forecast.out_of_range)) == ([200], [400])

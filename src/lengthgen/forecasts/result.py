@@ -50,11 +50,11 @@ class Forecast:
 
     def dump(self) -> dict[str, Any]:
         """The forecast as plain data, which `--json` prints."""
-        shown = ("source", "rows", "breaks", "causes", "runs", "refused", "notices", "report")
+        shown = ("source", "rows", "breaks", "causes", "runs", "refused", "report")
+        data = {"kind": "forecast"} | {key: getattr(self, key) for key in shown}
+        notices = [*self.notices, *unchecked(self.methods)]
         out_of_range = {name: own.out_of_range for name, own in self.methods.items() if own.out_of_range}
-        return dump_record(
-            {"kind": "forecast", **{key: getattr(self, key) for key in shown}, "out_of_range": out_of_range}
-        )
+        return dump_record(data | {"notices": notices, "out_of_range": out_of_range})
 
     def __repr__(self) -> str:
         lines = [f"{name}: {sentence(own)}" for name, own in self.methods.items()]

@@ -24,7 +24,6 @@ from lengthgen.standins.layout import Cause, tokens_under
 
 USUAL_PASSAGES = 4
 _SHORTEST_TRAINING = 32
-_SEARCH_STEPS = 3
 MethodFor = Callable[[int], ExtensionMethod]
 """Builds a method with its settings for a length."""
 
@@ -125,8 +124,9 @@ class PretrainedForecaster(Forecaster):
         self.method_for = method_for
         self.trained = reader.trained
         self.shortest = reader.writer.room
-        about_half = max(passages // 4 * 2, 2)
-        self.effort = Effort(passages, min(about_half, passages), _SEARCH_STEPS)
+        quarter = max(passages // 4, 1)
+        # A finer search than the sample can bear would only follow its noise.
+        self.effort = Effort(passages, few=min(2 * quarter, passages), steps=quarter, watched=quarter)
 
     def read(
         self, length: int, count: int, cause: Cause = "both", profile: AttentionProfile | None = None

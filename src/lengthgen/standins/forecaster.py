@@ -51,9 +51,11 @@ class Effort(NamedTuple):
     examples: int
     """Stand-ins at each length that was asked for, at each doubling of the trained length, and for each cause."""
     few: int
-    """Stand-ins at each length between two doublings, and for watching the heads."""
+    """Stand-ins at each length between two doublings."""
     steps: int
     """The most lengths between two doublings that the search for a break reads."""
+    watched: int
+    """Stand-ins on which the heads are watched."""
 
 
 class Outcome(NamedTuple):
@@ -106,8 +108,9 @@ class Forecaster:
     def most_stand_ins(self, lengths: Sequence[int]) -> int:
         """The most stand-ins that a forecast reads, beside those of `read_method_alone` and of finding a hard limit."""
         with_baseline = len({*lengths, *self._doublings(max(lengths))}) + 1
-        profiles = 2  # under both causes, and at the trained length
-        return (with_baseline + len(_CAUSES)) * self.effort.examples + (self.effort.steps + profiles) * self.effort.few
+        effort = self.effort
+        watched = 2 * effort.watched  # under both causes, and at the trained length
+        return (with_baseline + len(_CAUSES)) * effort.examples + effort.steps * effort.few + watched
 
     def forecast(self, lengths: Sequence[int]) -> MethodForecast:
         """Estimate each metric at these lengths, find where up to the longest the method breaks, and say why."""
@@ -243,8 +246,8 @@ class Forecaster:
         clear = [metric for metric in shares if metric in self._symptoms(outcomes[length], "best")]
         symptom = min(clear, key=lambda metric: metric != breaks.symptom, default=None)
         after = self.new_profile()
-        self.read(length, self.effort.few, "both", after)
-        return Causes(length, shares, after.moved_from(self.baseline_profile(self.effort.few)), symptom)
+        self.read(length, self.effort.watched, "both", after)
+        return Causes(length, shares, after.moved_from(self.baseline_profile(self.effort.watched)), symptom)
 
     def _shares(self, length: int) -> dict[ForecastMetric, CauseShares]:
         """The harm of each cause, on the stand-ins of the estimates. There is none if a loss is not finite."""

@@ -79,7 +79,7 @@ class TrainedForecaster(Forecaster):
         # Shuffled, so that the first few windows come from all over the text.
         windows = evaluator.diagnosis_inputs(self.trained, len(evaluator.ends)).tokens
         self.windows = torch.from_numpy(Stream.STAND_INS.generator(self.seed).permutation(windows))
-        self.effort = Effort(len(windows), len(windows), _SEARCH_STEPS)
+        self.effort = Effort(len(windows), len(windows), _SEARCH_STEPS, watched=len(windows))
 
         spread = self.trained // 2
         stretches = min(max(spread // _USUAL_STRETCH, _FEWEST_STRETCHES), _MOST_STRETCHES)

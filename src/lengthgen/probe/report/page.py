@@ -84,7 +84,12 @@ def loss_by_length(probe: ProbeResult) -> Iterator[RenderedFigure]:
             lengths = probe.tested_for_loss(name)
             curves[name] = Curve(lengths, [probe.loss(name, length) for length in lengths])
         figure = _by_length(probe, curves, "loss (nats per token)", bounded=False)
-        yield plots.finish(figure, "loss", "Loss on the same targets, as the context before them grows.")
+        caption = "Loss on the same targets, as the context before them grows."
+        for name, curve in curves.items():
+            collapsed = [f"{length:,}" for length in curve.x if probe.is_cut_short(name, length)]
+            if collapsed:
+                caption += f" At {' and '.join(collapsed)} tokens, {name} has only the passages on which it collapsed."
+        yield plots.finish(figure, "loss", caption)
 
 
 def gains(probe: ProbeResult) -> Iterator[RenderedFigure]:

@@ -177,11 +177,11 @@ def _stability(probe: ProbeResult) -> str:
     past = min((length for length in [*probe.lengths, probe.reference] if length > stable), default=None)
     if past is None:
         return f"Up to {stable:,} tokens, the longest tested."
-    loss = probe.loss("stock", past)
-    if loss is None:
+    before, after = probe.shared_losses(("stock", stable), ("stock", past))
+    if not after:
         reason = probe.out_of_range["stock", past]
         return f"As far as it could be measured, which is {stable:,} tokens. It cannot take {past:,}: {reason}."
-    return f"Up to {stable:,} tokens. At {past:,} the loss goes from {probe.loss('stock', stable):.2f} to {loss:.2f}."
+    return f"Up to {stable:,} tokens. At {past:,} the loss goes from {fmean(before):.2f} to {fmean(after):.2f}."
 
 
 def _help_of_context(probe: ProbeResult) -> str:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaModel
 
 import lengthgen as lg
 from lengthgen.adaptation import exam, student, training
+from lengthgen.adaptation.base import LargerBase
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.snippets import adapt_command
 from lengthgen.probe import precision
@@ -75,7 +76,8 @@ def test_a_model_that_fails_on_long_inputs_is_repaired(source, text, tmp_path, l
     old, new = weights(source), weights(out)
     changed = {name for name in old if not old[name].equal(new[name])}
     assert (new.keys(), changed) == (old.keys(), {name for name in old if "self_attn" in name})
-    ranks = {int(torch.linalg.matrix_rank(new[name] - old[name], rtol=1e-4)) for name in changed}
+    unsteered = [name for name in changed if "v_proj" in name or "o_proj" in name]
+    ranks = {int(torch.linalg.matrix_rank(new[name] - old[name], rtol=1e-4)) for name in unsteered}
     assert ranks == {8} if lora else min(ranks) > 8
     config = json.loads((out / "config.json").read_text())
     assert config["rope_parameters"] == pytest.approx(rope)
@@ -233,6 +235,11 @@ def test_other_models_are_refused_before_anything_is_written(family, reason, tex
     code, _, err = command(*arguments(folder, text, tmp_path / "out"))
     assert (code, "cannot be adapted" in err, reason in err) == (2, True, True), err
     assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize(("stretch", "factor"), [(0.5, 1), (1.5, 2.25), (2, 4), (3, 4), (16, 16)])
+def test_a_small_stretch_gets_a_larger_factor(stretch, factor):
+    assert LargerBase(LargerBase.Config(), 1000, int(1000 * stretch)).config.factor == factor
 
 
 def test_an_instruct_model_keeps_its_template_and_is_tested_through_it(text, tmp_path):

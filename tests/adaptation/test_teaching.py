@@ -52,13 +52,12 @@ def test_the_loss_is_the_divergence_from_the_source_plus_the_loss_on_the_answers
 
 def test_whitening_is_the_inverse_root_of_each_block_of_the_covariances(monkeypatch):
     monkeypatch.setattr(whitening, "_WIDEST_INPUT_BLOCK", 5)
-    monkeypatch.setattr(whitening, "_WIDEST_OUTPUT_BLOCK", 3)
     monkeypatch.setattr(whitening, "_DAMPING", 0)
     torch.manual_seed(0)
     layer = torch.nn.Linear(8, 6)
     x = torch.randn(2, 50, 8) * torch.arange(1, 9) + 3
     gradients = torch.randn(2, 50, 6) @ torch.randn(6, 6)
-    covariances = whitening.Covariances([layer])
+    covariances = whitening.Covariances({layer: 3}, passes=2)
     with covariances.gathering():
         for rows, gradient in zip(x, gradients, strict=True):
             layer(rows).backward(gradient)
@@ -70,4 +69,7 @@ def test_whitening_is_the_inverse_root_of_each_block_of_the_covariances(monkeypa
 
     matrix = torch.randn(6, 8)
     wanted = root(gradients, 3, 2) @ matrix.numpy() @ root(x, 4, 100)
-    np.testing.assert_allclose(covariances.take_whitening(layer, 2)(matrix), wanted, rtol=1e-2, atol=1e-5)
+    found = covariances.moments[layer].whitened()
+    np.testing.assert_allclose(whitening.Whitening(found.gradients, found.inputs)(matrix), wanted, rtol=1e-2, atol=1e-5)
+    np.testing.assert_allclose(torch.block_diag(*found.outputs), root(layer(x).detach(), 3, 100), rtol=1e-2, atol=1e-4)
+    np.testing.assert_allclose(found.mean_input[:, 0], root(x, 4, 100) @ x.mean((0, 1)).numpy(), rtol=1e-2, atol=1e-4)

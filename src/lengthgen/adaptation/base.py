@@ -5,13 +5,20 @@ from typing import Any
 
 from lengthgen.pretrained.methods import NtkExtension, YarnExtension
 
+_AMPLE_FACTOR = 4.0
+
 
 class LargerBase(NtkExtension):
     """Raises `rope_theta`, which every engine reads alike, and takes out whatever follows the input's length."""
 
+    def defaults(self) -> dict[str, Any]:
+        """A small stretch is squared, since a model seldom recalls over all of its trained length."""
+        stretch = super().defaults()["factor"]
+        return {"factor": max(stretch, min(stretch**2, _AMPLE_FACTOR))}
+
     def rope_parameters(self, stock: dict[str, Any], channels: int) -> dict[str, Any] | None:
         if stock["rope_type"] == "yarn":  # vLLM takes the longest input from the factor
-            yarn = YarnExtension(YarnExtension.Config(factor=self.config.factor), self.trained, self.length)
+            yarn = YarnExtension(YarnExtension.Config(), self.trained, self.length)
             return yarn.rope_parameters(stock, channels)
         raised = super().rope_parameters(stock | {"rope_type": "default"}, channels)
         assert raised is not None

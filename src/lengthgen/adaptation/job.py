@@ -136,7 +136,7 @@ class AdaptationJob:
         model, tokenizer = load_pretrained(subject.name, "cpu", "auto", subject.trust_code)
         causal = causal_model(model)
         for name, difference in self.trainer.student.differences():
-            weight = causal.get_submodule(name).weight
+            weight = causal.get_parameter(name)
             weight.data = (weight.float() + difference).to(weight.dtype)
         save_checkpoint(model, tokenizer, subject.name, subject.changes, subject.length, folder)
 

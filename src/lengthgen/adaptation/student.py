@@ -2,13 +2,15 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lengthgen.adaptation.whitening import Whitening
+from lengthgen.adaptation.steering import Steering, queries_and_keys
+from lengthgen.adaptation.whitening import LayerMoments, Whitening
 from lengthgen.errors import require_extra
 from lengthgen.pretrained.model_info import UnsupportedError, text_decoder
 from lengthgen.pretrained.self_check import SelfCheck
@@ -17,8 +19,10 @@ _MOST_WITHOUT_LORA = 2**28
 """Weights of attention. Each takes 24 bytes in training."""
 _USUAL_RANK = 32
 _ADAPTER = "default"
-_STEP = 0.012
-"""The length of a step in whitened coordinates. Half its square is roughly the nats by which it moves a prediction."""
+_STEP = 0.004
+_SHIFT_STEP = 0.03
+_MIX_STEP = 0.008
+"""Lengths of steps in whitened coordinates. Half the square is roughly the nats by which one moves a prediction."""
 _TURN = 0.01
 """The share by which a step turns the rows of LoRA's first matrix."""
 _BETAS = (0.9, 0.98)
@@ -64,50 +68,69 @@ class Student:
             from peft import LoraConfig, inject_adapter_in_model
 
             inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(self._originals)), model)
-        self.layers: list[Any] = [model.get_submodule(name) for name in self._originals]
+        self.layers: dict[str, Any] = {name: model.get_submodule(name) for name in self._originals}
         if not rank:
-            for layer in self.layers:
+            for layer in self.layers.values():
                 layer.weight.requires_grad_()
         self.check = SelfCheck(model.eval())
         self._trained: list[_Trained] = []
+        self._steerings: dict[str, Steering] = {}
 
     @property
     def size(self) -> int:
         """The number of weights that learn."""
         return sum(weight.numel() for weight in self.check.model.parameters() if weight.requires_grad)
 
-    def begin(self, whitenings: Sequence[Whitening]) -> None:
-        """Set up the optimizer, with a whitening for each of `layers`."""
+    def begin(self, moments: Iterable[LayerMoments]) -> None:
+        """Set up the optimizer, with the moments of each of `layers`."""
+        marks = queries_and_keys(self.check.model, self.layers, self.check.tokens[:, :1])
         moving = []
         turning = []
-        for layer, original, whitening in zip(self.layers, self._originals.values(), whitenings, strict=True):
+        for (name, layer), found, marked in zip(self.layers.items(), moments, marks, strict=True):
+            whitened = found.whitened()
+            if marked.any():
+                self._steerings[name] = Steering(whitened, marked)
+                layer.register_forward_hook(self._steerings[name])
+            whitening = Whitening(whitened.gradients, whitened.inputs)
             if not self._rank:
-                moving.append(_Trained(layer.weight, original.weight, _zeros(layer.weight), whitening))
+                moving.append(_Trained(layer.weight, self._originals[name].weight, _zeros(layer.weight), whitening))
                 continue
             first, second = (half[_ADAPTER].weight for half in (layer.lora_A, layer.lora_B))
             moving.append(_Trained(second, 0.0, _zeros(second), whitening._replace(right=None)))
             turning.append(_Trained(first, 0.0, nn.init.orthogonal_(_zeros(first)), whitening._replace(left=None)))
         self._trained = moving + turning
         changes = [each.change for each in moving]
-        groups = [{"params": changes, "peak": _STEP / math.sqrt(sum(map(torch.numel, changes)))}]
-        groups += [{"params": [each.change], "peak": _TURN / math.sqrt(each.change.shape[1])} for each in turning]
+        steerings = self._steerings.values()
+        shifts = [each.shift for each in steerings]
+        mixes = [each.mix for each in steerings]
+        groups = [
+            _group(changes, _STEP, sum(map(torch.numel, changes))),
+            _group(shifts, _SHIFT_STEP, sum(each.count for each in steerings)),
+            _group(mixes, _MIX_STEP, sum(each.count * each.mix.shape[-1] for each in steerings)),
+            *(_group([each.change], _TURN, each.change.shape[1]) for each in turning),
+        ]
         self._optimizer = torch.optim.Adam(groups, betas=_BETAS, eps=1e-12, fused=True)
+        self._kinds = [[each.change for each in self._trained], shifts, mixes]
+        self._changes = list(chain(*self._kinds))
         self._set_weights()
 
     def take_gradients(self) -> list[Tensor]:
-        """Move the weights' gradients to their changes, and return them there."""
-        gradients = []
+        """Move the weights' gradients to their changes, and return the gradients of all changes."""
         for each in self._trained:
-            gradient = each.weight.grad
-            gradients.append(_zeros(each.weight) if gradient is None else each.whitening(gradient.float()).contiguous())
-            each.change.grad = gradients[-1]
+            if each.weight.grad is not None:
+                each.change.grad = each.whitening(each.weight.grad.float()).contiguous()
             each.weight.grad = None
+        gradients = []
+        for change in self._changes:
+            if change.grad is None:
+                change.grad = _zeros(change)
+            gradients.append(change.grad)
         return gradients
 
     def step(self, share: float) -> None:
         """Take a step at this share of the peak rate. Each gradient gets the same norm, so that none dominates."""
-        changes = [each.change for each in self._trained]
-        if torch.nn.utils.clip_grad_norm_(changes, _NORM).isfinite():
+        norms = [torch.nn.utils.clip_grad_norm_(changes, _NORM) for changes in self._kinds]
+        if torch.stack(norms).isfinite().all():
             for group in self._optimizer.param_groups:
                 group["lr"] = share * group["peak"]
             self._optimizer.step()
@@ -123,15 +146,16 @@ class Student:
     def state(self) -> dict[str, Tensor]:
         """All that `restore` needs, after the same `begin`."""
         tensors: dict[str, Tensor] = {}
-        for number, each in enumerate(self._trained):
-            held = self._optimizer.state[each.change] | {"change": each.change}
+        for number, change in enumerate(self._changes):
+            held = self._optimizer.state[change] | {"change": change.detach()}
             tensors |= {f"{number}/{name}": value for name, value in held.items()}
         return tensors
 
+    @torch.no_grad()
     def restore(self, tensors: dict[str, Tensor]) -> None:
         for key, value in tensors.items():
             number, name = key.split("/")
-            change = self._trained[int(number)].change
+            change = self._changes[int(number)]
             if name == "change":
                 change.copy_(value)
             else:
@@ -140,10 +164,23 @@ class Student:
 
     @torch.no_grad()
     def differences(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield the name of each layer, and what training has added to its weights."""
-        for (name, original), layer in zip(self._originals.items(), self.layers, strict=True):
-            added = layer.get_delta_weight(_ADAPTER) if self._rank else layer.weight.float() - original.weight.float()
-            yield name, added.float().cpu()
+        """Yield the name of each weight and bias, and what training has added to it."""
+        for name, layer in self.layers.items():
+            original = self._originals[name]
+            weight = layer.weight.float()
+            bias: Tensor | None = None if original.bias is None else original.bias.float()
+            if self._rank:
+                weight = weight + layer.get_delta_weight(_ADAPTER)
+            if name in self._steerings:
+                weight, bias = self._steerings[name].merged(weight, bias)
+            yield f"{name}.weight", (weight - original.weight).cpu()
+            if bias is not None:
+                yield f"{name}.bias", (bias - original.bias).cpu()
+
+
+def _group(changes: list[Tensor], step: float, count: int) -> dict[str, Any]:
+    """Adam moves every number by about its rate, so `count` of them take a step of this length."""
+    return {"params": changes, "peak": step / math.sqrt(count)}
 
 
 def _zeros(weight: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from itertools import chain
 
 from numpy.random import Generator
 
@@ -11,6 +12,7 @@ from lengthgen.adaptation.lessons import MOST_TOKENS, LessonWriter
 from lengthgen.adaptation.options import AdaptListener
 from lengthgen.adaptation.outlook import TrainingOutlook
 from lengthgen.adaptation.records import words_of
+from lengthgen.adaptation.steering import head_size
 from lengthgen.adaptation.student import Student
 from lengthgen.adaptation.subject import Subject
 from lengthgen.adaptation.teaching import Teacher
@@ -101,14 +103,15 @@ class AdaptationTrainer:
 
     def _begin(self) -> None:
         """Find the student's coordinates. Every process, and every resumption, finds the same."""
-        covariances = Covariances(self.student.layers)
+        heads = {layer: head_size(self.subject.model, name) for name, layer in self.student.layers.items()}
+        covariances = Covariances(heads, CURVATURE_LESSONS)
         with covariances.gathering():
             for number in range(self.group.rank, CURVATURE_LESSONS, self.group.world_size):
                 rng = self._draws(_CURVATURE, number)
                 self.teacher.curvature_loss(self.lessons.write(rng, _PLAIN_SHARES["reaching"]), rng).backward()
-        self.group.add_up([*covariances.inputs.values(), *covariances.outputs.values()])
+        self.group.add_up(list(chain(*covariances.moments.values())))
         with seeded(self.subject.options.seed):
-            self.student.begin([covariances.take_whitening(layer, CURVATURE_LESSONS) for layer in self.student.layers])
+            self.student.begin(covariances.moments.pop(layer) for layer in heads)
 
     def _outlook(self, listener: AdaptListener) -> TrainingOutlook:
         held_out = replace(self.lessons, text=self.subject.texts.test)

@@ -4,15 +4,14 @@ They come from the covariances of a layer's inputs and of its outputs' gradients
 arXiv 1503.05671). So one learning rate suits models whose weights and activations have very different sizes.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 _WIDEST_INPUT_BLOCK = 256
-_WIDEST_OUTPUT_BLOCK = 64
 _DAMPING = 0.1
 """Times the median eigenvalue. It bounds the step in directions that the few inputs happened not to use."""
 
@@ -32,49 +31,70 @@ class Whitening(NamedTuple):
         return matrix
 
 
-class Covariances:
-    """Sums over the backward passes through some linear layers."""
+class LayerMoments(NamedTuple):
+    """What passes through a linear layer. The first three are block-diagonal, each as (blocks, size, size)."""
 
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
-        self.inputs = {layer: _zeros(layer, 1, _WIDEST_INPUT_BLOCK) for layer in layers}
-        self.outputs = {layer: _zeros(layer, 0, _WIDEST_OUTPUT_BLOCK) for layer in layers}
+    inputs: Tensor
+    outputs: Tensor
+    gradients: Tensor
+    mean_input: Tensor
+
+    def whitened(self) -> "LayerMoments":
+        """The inverse roots of the three covariances, and the mean input in the coordinates that they give."""
+        inputs, outputs, gradients = map(_inverse_root, self[:3])
+        return LayerMoments(inputs, outputs, gradients, Whitening(inputs, None)(self.mean_input))
+
+
+class Covariances:
+    """Means over a known number of backward passes through some linear layers. An output's blocks are its heads."""
+
+    def __init__(self, heads: dict[nn.Module, int], passes: int) -> None:
+        """`heads` has each layer, with the size of its heads."""
+        self.moments = {layer: _no_moments(layer, head) for layer, head in heads.items()}
+        self._passes = passes
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
-        hooks = [layer.register_forward_hook(self._watch) for layer in self.inputs]
-        try:
+        with ExitStack() as hooks:
+            for layer in self.moments:
+                hooks.enter_context(layer.register_forward_hook(self._watch))
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()
 
     def _watch(self, layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
-        x = arguments[0].detach()
+        moments = self.moments[layer]
+        x = arguments[0].detach().flatten(0, -2)
+        y = output.detach()
 
         def add(gradient: Tensor) -> None:
-            self.inputs[layer] += _products(x, self.inputs[layer].shape[-1]) / x.shape[:-1].numel()
-            self.outputs[layer] += _products(gradient, self.outputs[layer].shape[-1])
+            _add_products(moments.inputs, x, self._passes * len(x))
+            _add_products(moments.outputs, y, self._passes * len(x))
+            _add_products(moments.gradients, gradient, self._passes)
+            moments.mean_input.add_(x.float().mean(0)[:, None] / self._passes)
 
         if output.requires_grad:
             output.register_hook(add)
 
-    def take_whitening(self, layer: nn.Module, passes: int) -> Whitening:
-        """Work out a layer's whitening, and let its sums go."""
-        left, right = (_inverse_root(sums.pop(layer) / passes) for sums in (self.outputs, self.inputs))
-        return Whitening(left, right)
+
+def block_size(channels: int, widest: int) -> int:
+    return max(size for size in range(1, widest + 1) if channels % size == 0)
 
 
-def _zeros(layer: nn.Module, axis: int, widest: int) -> Tensor:
+def _no_moments(layer: nn.Module, head: int) -> LayerMoments:
     weight = layer.weight
     assert isinstance(weight, Tensor)
-    channels = weight.shape[axis]
-    size = max(size for size in range(1, widest + 1) if channels % size == 0)
-    return weight.new_zeros((channels // size, size, size), dtype=torch.float32)
+    outputs, inputs = weight.shape
+
+    def blocks(channels: int, widest: int) -> Tensor:
+        size = block_size(channels, widest)
+        return torch.zeros(channels // size, size, size, device=weight.device)
+
+    mean = torch.zeros(inputs, 1, device=weight.device)
+    return LayerMoments(blocks(inputs, _WIDEST_INPUT_BLOCK), blocks(outputs, head), blocks(outputs, head), mean)
 
 
-def _products(rows: Tensor, size: int) -> Tensor:
-    blocks = rows.float().reshape(-1, rows.shape[-1] // size, size).transpose(0, 1)
-    return blocks.mT @ blocks
+def _add_products(total: Tensor, rows: Tensor, count: int) -> None:
+    blocks = rows.float().reshape(-1, *total.shape[:2]).transpose(0, 1)
+    total += blocks.mT @ blocks / count
 
 
 def _inverse_root(covariance: Tensor) -> Tensor:

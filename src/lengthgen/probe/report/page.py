@@ -85,8 +85,8 @@ def loss_by_length(probe: ProbeResult) -> Iterator[RenderedFigure]:
             curves[name] = Curve(lengths, [probe.loss(name, length) for length in lengths])
         figure = _by_length(probe, curves, "loss (nats per token)", bounded=False)
         caption = "Loss on the same targets, as the context before them grows."
-        for name, curve in curves.items():
-            collapsed = [f"{length:,}" for length in curve.x if probe.is_cut_short(name, length)]
+        for name in probe.methods:
+            collapsed = [f"{length:,}" for length in probe.tested_for_loss(name) if probe.is_cut_short(name, length)]
             if collapsed:
                 caption += f" At {' and '.join(collapsed)} tokens, {name} has only the passages on which it collapsed."
         yield plots.finish(figure, "loss", caption)

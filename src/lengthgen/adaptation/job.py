@@ -118,7 +118,7 @@ class AdaptationJob:
     def _save_and_test(self, listener: AdaptListener) -> None:
         subject = self.subject
         with staged(self.out) as folder:
-            self._save(folder)
+            self.save(folder)
             del self.trainer
             before = self._test("source", subject.check, listener)
             del subject.model, subject.check  # two models may not fit in memory
@@ -130,7 +130,7 @@ class AdaptationJob:
             page.publish(result)
             write_card(folder, subject.name, page.card(result, auto_class(saved.config).__name__))
 
-    def _save(self, folder: Path) -> None:
+    def save(self, folder: Path) -> None:
         """Add the training's changes to the source as it was saved, so that all else keeps its bits and its dtype."""
         subject = self.subject
         model, tokenizer = load_pretrained(subject.name, "cpu", "auto", subject.trust_code)

@@ -69,6 +69,7 @@ def _settings_table(result: Adaptation) -> Table:
         ["Length", f"{record.length:,} tokens, from {record.trained:,}"],
         ["RoPE", ", ".join(f"{key} = {value}" for key, value in record.rope_parameters.items())],
         ["Trained", f"The attention's matrices, by LoRA of rank {rank}" if rank else "The attention's matrices"],
+        ["Prompts", "Through the chat template, and plain" if record.chat else "Plain"],
         ["Steps", f"{progress.step:,} of {record.identity['steps']:,}, with a batch of {record.identity['batch']:,}"],
         ["Seed", str(record.identity["seed"])],
         ["Time", f"{progress.training_seconds / 60:,.1f} min to train and {progress.test_seconds / 60:,.1f} to test"],

@@ -69,7 +69,7 @@ class AdaptationTrainer:
         clock = time.perf_counter() - progress.training_seconds
         listener.update("preparing", 0, None)
         self.lessons.chats = self.group.broadcast(self._chats() if self.group.is_main else None)
-        self._begin()
+        self.begin()
         if progress.step:
             self.student.restore(work.weights())
         if progress.stage == "done":
@@ -101,7 +101,7 @@ class AdaptationTrainer:
         rng = self._draws(_CHATS)
         return hold_chats(subject.model, subject.writer, subject.ends, lessons.text, lessons.words, lessons.size, rng)
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
         """Find the student's coordinates. Every process, and every resumption, finds the same."""
         heads = {layer: head_size(self.subject.model, name) for name, layer in self.student.layers.items()}
         covariances = Covariances(heads, CURVATURE_LESSONS)

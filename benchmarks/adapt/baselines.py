@@ -1,6 +1,6 @@
 """Trains Pythia-70m for 8,192 tokens in one way, for a given time on one core, and adds a real test to baselines.csv.
 
-Usage: python benchmarks/adapt/baselines.py WAY... --seconds 60 240 [--scales 0.33 1 3] [--seed N]
+Usage: python benchmarks/adapt/baselines.py WAY... --seconds 60 240 [--scales 0.5 1 2] [--seed N]
 Every way has the base, the trained weights and the optimizer of `adapt`, whose step a scale multiplies. The time to
 whiten is left out for all. `stock`, `yarn` and `rerope` are not trained. A row that the file has is not made again.
 """

@@ -63,10 +63,13 @@ def _memory(trainer: AdaptationTrainer) -> int:
     layers = config.num_hidden_layers
     logits = 4 * 4 * config.vocab_size  # the source's, and their probabilities
     activations = trainer.lessons.size * (_KEPT_PER_LAYER * layers * token + logits)
-    training = weights + _BYTES_PER_TRAINED * trainer.student.size + activations
+    trained = _BYTES_PER_TRAINED * trainer.student.size
+    training = weights + trained + activations
     require_memory(training, "the weights and their training", subject.device, "" if subject.rank else "lora")
     heads = config.num_attention_heads
     cache = 2 * layers * token * (getattr(config, "num_key_value_heads", None) or heads) // heads
     test = weights + subject.length * (2 * cache + _ALIVE_IN_A_PASS * token)  # an answer is decoded from a copy
     require_memory(test, f"the weights and a test of {subject.length:,} tokens", subject.device, "length")
-    return max(training, test) + (_RUNTIME_BYTES if subject.device == "cpu" else 0)
+    if subject.device != "cpu":
+        return max(training, test)
+    return max(training, test) + weights + trained + _RUNTIME_BYTES  # saving copies both, in the CPU's memory

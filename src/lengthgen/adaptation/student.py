@@ -19,9 +19,9 @@ _MOST_WITHOUT_LORA = 2**28
 """Weights of attention. Each takes 24 bytes in training."""
 _USUAL_RANK = 32
 _ADAPTER = "default"
-_STEP = 0.004
-_SHIFT_STEP = 0.03
-_MIX_STEP = 0.008
+_STEP = 0.002
+_SHIFT_STEP = 0.015
+_MIX_STEP = 0.004
 """Lengths of steps in whitened coordinates. Half the square is roughly the nats by which one moves a prediction."""
 _TURN = 0.01
 """The share by which a step turns the rows of LoRA's first matrix."""

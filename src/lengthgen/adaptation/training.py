@@ -27,7 +27,7 @@ from lengthgen.training.distributed import DistributedGroup
 FORECASTS = 8
 CURVATURE_LESSONS = 8
 _WARM_UP = 10
-_RATES = {"reaching": 1.0, "settling": 0.3}
+_RATES = {"reaching": 1.0, "settling": 0.5}
 _PLAIN_SHARES = {"reaching": 0.2, "settling": 0.45}
 """A model that has reached the length takes small steps, on more plain text, to win back its loss on short inputs."""
 _PLAIN_CHECKS = 3

@@ -93,8 +93,8 @@ def key_losses(probe: ProbeResult) -> Table:
     rows = [[name, *(_loss_cell(probe, name, n, probe.key_losses(name, n)) for n in lengths)] for name in probe.methods]
     judge = probe.record.judge or "the stock model"
     note = (
-        f"LongPPL's loss, on the {keys:,} targets that {judge} predicts well only from far context, of which it read "
-        f"up to {max(probe.lengths_of('key_tokens'), default=0):,} tokens.{_left_unmeasured(probe)}"
+        f"LongPPL's loss, on the {counted(keys, 'target')} that {judge} predicts well only from far context, "
+        f"of which it read up to {max(probe.lengths_of('key_tokens'), default=0):,} tokens.{_left_unmeasured(probe)}"
     )
     return Table("Loss on key tokens", note, ["method", *map(count, lengths)], rows if keys else [])
 

@@ -1,6 +1,7 @@
 """How a probe picks its finalists, and which long passes it leaves out."""
 
 import csv
+import json
 import shutil
 from dataclasses import replace
 
@@ -117,6 +118,15 @@ def test_truncation_is_measured_on_every_passage_even_if_it_collapses(llama, tex
     assert run_probe(llama, texts, tmp_path, *LOSS, "truncate.size=100").code == 0
     probe = read_probe(tmp_path)
     assert (probe.losses("stock", 128), probe.losses("truncate", 128)) == ([128] * 2, [100] * 3)
+
+
+def test_a_truncation_that_cuts_nothing_takes_no_pass_of_its_own(llama, texts, tmp_path):
+    asked = ["--methods", "stock", "--lengths", TRAINED, "--documents", 3, "--measure", "loss"]
+    assert run_probe(llama, texts, tmp_path, *asked).code == 0
+    stored = [json.loads(file.read_text()) for file in (tmp_path / "measurements").iterdir()]
+    assert [each["settings"]["measure"] for each in stored].count("loss") == 3
+    probe = read_probe(tmp_path)
+    assert probe.losses("truncate", TRAINED) == probe.losses("stock", TRAINED)
 
 
 def test_the_speed_of_decoding_rests_on_many_steps(llama, texts, tmp_path, monkeypatch):

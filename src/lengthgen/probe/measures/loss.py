@@ -84,7 +84,7 @@ class LossMeasure(Measure):
         return [values.comparable_loss for values in found if values is not None]
 
     def _reported(self, name: str, length: int, passage: Passage) -> PlannedMeasurement:
-        by_position = length == self._longest_in_range and name != "truncate"
+        by_position = length == self._longest_in_range and not self.in_effect(name, length).truncation()
         return self.measurement("loss", name, length, passage, by_position)
 
     def measurement(

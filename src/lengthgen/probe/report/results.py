@@ -223,7 +223,7 @@ class ProbeResult:
         """The length of the input that has a loss by position, and its bins, averaged over passages."""
         for length in reversed(self.lengths_of("loss")):
             curves = [found.positions for found in self.values(LossValues, "loss", method, length) if found.positions]
-            if curves:
+            if curves and method != "truncate":  # where it has a curve, that is the stock model's
                 return length, [
                     replace(same[0], loss=fmean(part.loss for part in same), tokens=sum(part.tokens for part in same))
                     for same in zip(*curves, strict=True)

@@ -12,9 +12,8 @@ from lengthgen.probe.forecaster import USUAL_PASSAGES, StandInReader
 from lengthgen.probe.quizzes.quiz import LEAST_SHORT_SCORE
 from lengthgen.store.adaptation_records import TrainingForecast, TrainingStage
 
-_ENOUGH_RECALL = 0.9
-_RECALL_MARGIN = 0.1
-"""Above the source's recall on short inputs, where that is poor. Training raises the short recall too."""
+_ENOUGH_RECALL = 0.95
+"""Training raises the recall on short inputs to about 100%, and the effective length is measured against that."""
 _REACHED = 0.15
 """The loss change, in nats, within which a model that recalls has reached the length."""
 _DONE_LOSS_CHANGE = 0.05
@@ -58,7 +57,7 @@ class TrainingOutlook:
             return "reaching" if forecast.step < self._subject.options.steps / 2 else "settling"
         if forecast.recall is not None:
             usual = float(np.mean(self._baseline.found))
-            if usual >= LEAST_SHORT_SCORE and forecast.recall < min(usual + _RECALL_MARGIN, _ENOUGH_RECALL):
+            if usual >= LEAST_SHORT_SCORE and forecast.recall < _ENOUGH_RECALL:
                 return "reaching"
         if forecast.loss_change > _REACHED:
             return "reaching"

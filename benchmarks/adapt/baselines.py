@@ -18,6 +18,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from lengthgen.adaptation.job import AdaptationJob
+from lengthgen.adaptation.lessons import LessonWriter
 from lengthgen.adaptation.options import AdaptOptions
 from lengthgen.devices import without_denormals
 from lengthgen.pretrained.loading import load_pretrained
@@ -58,9 +59,17 @@ def long_text(trainer, rng):
     return next_token_loss(trainer, passage(trainer, rng), np.arange(LENGTH), rng)
 
 
+class WholeLessonWriter(LessonWriter):
+    """Leaves out no token, since each sampled stretch has room for all."""
+
+    def _lay_out(self, *arguments):
+        return LessonWriter._lay_out(replace(self, size=100 * LENGTH), *arguments)
+
+
 def long_recall(trainer, rng):
     """Really long inputs with the lines and questions of `adapt`, where the answers weigh as much as the text."""
-    lesson = replace(trainer.lessons, size=LENGTH).recall(rng)
+    lesson = WholeLessonWriter(**vars(trainer.lessons) | {"size": LENGTH}).recall(rng)
+    assert len(lesson.tokens) == LENGTH
     return next_token_loss(trainer, lesson.tokens, lesson.layout.positions, rng, lesson.recalled)
 
 
@@ -86,7 +95,7 @@ def next_token_loss(trainer, tokens, positions, rng, answers=None):
 
 def train(trainer, way, seconds, scale, rng):
     """Return the number of steps. The last may end after the time is up."""
-    trainer.begin()
+    trainer.student.begin(trainer.find_moments(), trainer.subject.options.seed)
     started = time.process_time()
     steps = 0
     done = 0.0

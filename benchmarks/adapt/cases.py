@@ -1,4 +1,4 @@
-"""Lines to hide in a text, and questions about them, in forms that no lesson of `adapt` has."""
+"""Lines to hide in a text, and questions about them, in wordings that no lesson of `adapt` has."""
 
 from lengthgen.probe.quizzes.quiz import USER_TASK, Question
 from lengthgen.probe.quizzes.tasks import key_facts

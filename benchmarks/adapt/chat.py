@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/adapt/chat.py SOURCE ADAPTED
 The requests in requests.csv are model-written, and none is trained on. Some name a text that a right reply holds.
-Each reply is also scored by its loss under a larger model of the same family.
+Each reply is also scored by its repeated triples of tokens, and by its loss under a larger model of the same family.
 """
 
 import csv
@@ -22,7 +22,7 @@ from lengthgen.stats import mean_interval
 HERE = Path(__file__).parent
 JUDGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BUDGET = 96
-MEASURES = ("right", "ends", "judged_loss")
+MEASURES = ("right", "ends", "repeated", "judged_loss")
 
 
 def rows_of(name, label, requests, judge):
@@ -36,7 +36,9 @@ def rows_of(name, label, requests, judge):
         right = int(re.search(rf"\b({answer})\b", text, re.IGNORECASE) is not None) if answer else ""
         logits = judge(torch.tensor([prompt + reply[:-1]])).logits[0, -len(reply) :]
         loss = round(float(cross_entropy(logits, torch.tensor(reply))), 3)
-        yield [label, request, right, int(reply[-1] in ends), loss, text]
+        triples = list(zip(reply, reply[1:], reply[2:], strict=False))
+        repeated = round((len(triples) - len(set(triples))) / len(reply), 3)
+        yield [label, request, right, int(reply[-1] in ends), repeated, loss, text]
 
 
 def main(source, adapted):

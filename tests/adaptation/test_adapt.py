@@ -2,16 +2,19 @@
 
 import json
 import shlex
+import shutil
 import socket
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LlamaModel
 
 import lengthgen as lg
 from lengthgen.adaptation import exam, student, training
 from lengthgen.adaptation.base import LargerBase
+from lengthgen.adaptation.job import AdaptationJob
+from lengthgen.adaptation.options import AdaptOptions
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.snippets import adapt_command
 from lengthgen.probe import precision
@@ -143,6 +146,7 @@ def test_an_interrupted_adaptation_resumes_to_the_same_bits(source, text, tmp_pa
     code, _, err = command(*arguments(source, text, out))
     assert (code, "same command" in err, out.exists()) == (130, True, False)
     assert "with --seed 0" in command(*arguments(source, text, out, "--seed", 1)).err
+    monkeypatch.setattr(training, "CURVATURE_LESSONS", 2)  # as on another device, the moments would now differ
     resumed = command(*arguments(source, text, out))
     assert "resuming from step" in resumed.err
     assert len(count) == 1 + (8 if name == "_step" else 12)
@@ -204,7 +208,7 @@ def check_saved_as_trained(folder, text, tmp_path, monkeypatch):
     trainers = []
     train = training.AdaptationTrainer.train
     monkeypatch.setattr(training.AdaptationTrainer, "train", lambda *given: trainers.append(given[0]) or train(*given))
-    monkeypatch.setattr(student, "_STEP", 0.5)
+    monkeypatch.setattr(student, "_STEP", 0.1)
     monkeypatch.setattr(training, "FORECASTS", 1)
     lg.adapt(folder, 4 * TRAINED, tmp_path / "out", text=text, steps=3, device="cpu")
     saved = load_pretrained(str(tmp_path / "out"), "cpu", "auto", False)[0]
@@ -256,6 +260,43 @@ def test_an_instruct_model_keeps_its_template_and_is_tested_through_it(text, tmp
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     output = model.generate(torch.tensor([prompt["input_ids"]]), max_new_tokens=48)[0, len(prompt["input_ids"]) :]
     assert pair.source == tokenizer.decode(output[output != 257]).replace("\ufffd", "")
+
+
+def test_a_long_system_prompt_leaves_room_for_every_chat(text, tmp_path):
+    template = "Be brief. " * 45 + CHAT
+    folder = save_model(tmp_path / "source", "llama", template=template, max_position_embeddings=2048, eos_token_id=257)
+    job = AdaptationJob(str(folder), AdaptOptions(length=4096, text=str(text)), tmp_path / "out", "cpu", False)
+    chats = job.trainer._chats()
+    assert (len(chats), sum(bool(chat.text) for chat in chats)) == (48, 24)
+
+
+def test_the_folder_names_none_of_the_users_files(source, text, tmp_path):
+    mine = shutil.copytree(text, tmp_path / "mine")
+    (mine / "salaries.xlsx").write_bytes(bytes(100))
+    assert "salaries" in command(*arguments(source, mine, tmp_path / "out", steps=2)).err
+    files = [file for file in (tmp_path / "out").rglob("*") if file.is_file()]
+    assert files
+    assert [file for file in files if b"salaries" in file.read_bytes()] == []
+
+
+def test_generation_is_not_limited_to_the_old_length(source, text, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "source")
+    GenerationConfig(max_length=TRAINED).save_pretrained(folder)
+    result = lg.adapt(folder, LENGTH, tmp_path / "out", text=text, steps=2, device="cpu")
+    assert GenerationConfig.from_pretrained(result.folder).max_length == LENGTH
+
+
+def test_loras_start_depends_on_the_seed_and_on_no_devices_generator(source, text, tmp_path):
+    def start(seed, other):
+        options = AdaptOptions(length=LENGTH, text=str(text), lora=4)
+        trainer = AdaptationJob(str(source), options, tmp_path / "out", "cpu", False).trainer
+        moments = trainer.find_moments()
+        torch.manual_seed(other)
+        trainer.student.begin(moments, seed)
+        return torch.cat([change.flatten() for change in trainer.student.state().values()])
+
+    assert start(0, 1).equal(start(0, 2))
+    assert not start(0, 1).equal(start(1, 1))
 
 
 def test_wrong_input_is_refused_and_users_files_stay(source, text, tmp_path):

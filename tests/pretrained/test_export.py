@@ -325,3 +325,12 @@ def test_a_poor_forecast_points_to_adapt(tmp_path, monkeypatch, family, length, 
     offered = [shlex.split(line) for line in out.splitlines() if "lengthgen adapt" in line]
     wanted = ["lengthgen", "adapt", str(model), "--length", "2048", "--out", "adapted"]
     assert offered == ([wanted] if is_sent_on else [])
+
+
+@pytest.mark.parametrize(("family", "is_sent_on"), [("llama", True), ("mistral", False)])
+def test_adapt_is_offered_within_the_claimed_length_unless_it_refuses(tmp_path, monkeypatch, family, is_sent_on):
+    window = {"sliding_window": 64} if family == "mistral" else {}
+    monkeypatch.setattr(StandInReader, "read", lambda *_: StandInScores(np.zeros(4), [False] * 64))
+    model = save_model(tmp_path / "model", family, max_position_embeddings=2048, **window)
+    code, out, err = command("export", model, "yarn", "--length", 2048, "--out", tmp_path / "out", "--device", "cpu")
+    assert (code, "it recalls 0%" in out, "lengthgen adapt" in out) == (0, True, is_sent_on), out + err

@@ -71,5 +71,7 @@ def _memory(trainer: AdaptationTrainer) -> int:
     test = weights + subject.length * (2 * cache + _ALIVE_IN_A_PASS * token)  # an answer is decoded from a copy
     require_memory(test, f"the weights and a test of {subject.length:,} tokens", subject.device, "length")
     if subject.device != "cpu":
+        require_memory(weights, "the weights that are saved", "cpu")
         return max(training, test)
+    require_memory(weights + trained + weights, "the weights, their training and the copy that is saved", "cpu")
     return max(training, test) + weights + trained + _RUNTIME_BYTES  # saving copies both, in the CPU's memory

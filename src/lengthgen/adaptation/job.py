@@ -63,7 +63,8 @@ class AdaptationJob:
 
     @property
     def notices(self) -> list[str]:
-        notices = list(self.subject.texts.notices)
+        """Those that go into the folder. Others name the user's files, and are only shown."""
+        notices = []
         if self.exam.repeats_text:
             notices.append("the held-out text is shorter than the long test, so it repeats there")
         if self.subject.length <= self.subject.trained:
@@ -99,7 +100,7 @@ class AdaptationJob:
         self.trainer.train(self.work, self.progress, listener)
 
     def _announce(self, listener: AdaptListener) -> None:
-        for notice in self.notices:
+        for notice in self.subject.texts.notices + self.notices:
             listener.notice(notice)
         if self.progress.step:
             listener.notice(f"resuming from step {self.progress.step:,}")

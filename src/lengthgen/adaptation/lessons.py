@@ -19,12 +19,12 @@ from lengthgen.standins.layout import Kept, Layout, Sampling, lay_out
 MOST_TOKENS = 512
 _CHATS = 0.15
 """The share of an instruct model's lessons."""
-_LONGEST = 0.6
+_LONGEST = 0.8
 """The share of stand-ins that are for the target length. The others' lengths are even on a log scale."""
-_RECENT = 0.25
-_LINES = 0.24
-_QUESTIONS = 0.2
-"""These three are shares of a lesson's tokens."""
+_RECENT = 0.14
+_LINES = 0.36
+_QUESTIONS = 0.26
+"""These three are shares of a lesson's tokens. With fewer lines, a model finds them but tells them apart badly."""
 _MOST_RECORDS = 24
 _MOST_GROUPS = 8
 _NEAR_STRETCHES = 6

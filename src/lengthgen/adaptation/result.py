@@ -56,10 +56,21 @@ class Adaptation:
         return rows
 
     @property
-    def _short_recall(self) -> float | None:
-        """The source's, unless it is too poor to tell anything about length."""
-        found = self.found("source", self.record.short)
-        return fmean(found) if found and fmean(found) >= LEAST_SHORT_SCORE else None
+    def _short_recall(self) -> float:
+        """The source's."""
+        return fmean(self.found("source", self.record.short) or [0])
+
+    @property
+    def _recalls_more(self) -> bool:
+        length = self.record.length
+        pairs = zip(self.found("adapted", length), self.found("source", length), strict=True)
+        gains = [new - old for new, old in pairs]
+        return bool(gains) and bounded_difference(gains).low > 0
+
+    @property
+    def _goes_by_recall(self) -> bool:
+        """If the source fails on short inputs too, recall that has not clearly risen tells nothing."""
+        return self._short_recall >= LEAST_SHORT_SCORE or self._recalls_more
 
     @property
     def shortfall(self) -> str | None:
@@ -71,14 +82,11 @@ class Adaptation:
         before, after = (self.loss_change(model, length).value for model in EXAMINEES)
         if math.isinf(after):
             return f"its loss at {length:,} tokens is not finite"
-        if self._short_recall is None:
+        if not self._goes_by_recall:
             return None if after < before - WORTH_EXTENDING else f"its loss at {length:,} tokens is not clearly lower"
         if not after <= before + WORTH_EXTENDING:
             return f"its loss at {length:,} tokens is {after - before:.2f} nats higher"
-        pairs = zip(self.found("adapted", length), self.found("source", length), strict=True)
-        if bounded_difference([new - old for new, old in pairs]).low > 0:
-            return None
-        return f"it does not recall clearly more at {length:,} tokens"
+        return None if self._recalls_more else f"it does not recall clearly more at {length:,} tokens"
 
     @property
     def better(self) -> bool:
@@ -91,7 +99,7 @@ class Adaptation:
             return f"The adapted model is no better than its source: {self.shortfall}."
         harm = self.loss_change("adapted", self.record.short).value
         cost = f"Its loss at {self.record.short:,} tokens has changed by {harm:+.3f} nats."
-        if self._short_recall is None:
+        if not self._goes_by_recall:
             before, after = (self.loss_change(model, length).value for model in EXAMINEES)
             return (
                 f"At {length:,} tokens the adapted model's loss is {after:+.2f} nats from the source's on short "

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -81,13 +81,14 @@ class Student:
         """The number of weights that learn."""
         return sum(weight.numel() for weight in self.check.model.parameters() if weight.requires_grad)
 
-    def begin(self, moments: Iterable[LayerMoments]) -> None:
-        """Set up the optimizer, with the moments of each of `layers`."""
+    def begin(self, moments: dict[str, LayerMoments], seed: int) -> None:
+        """Set up the optimizer. The moments of each of `layers` are taken out as they are used, to save memory."""
         marks = queries_and_keys(self.check.model, self.layers, self.check.tokens[:, :1])
         moving = []
         turning = []
-        for (name, layer), found, marked in zip(self.layers.items(), moments, marks, strict=True):
-            whitened = found.whitened()
+        draws = torch.Generator().manual_seed(seed)  # on the CPU, so that every device gets the same
+        for (name, layer), marked in zip(self.layers.items(), marks, strict=True):
+            whitened = moments.pop(name).whitened()
             if marked.any():
                 self._steerings[name] = Steering(whitened, marked)
                 layer.register_forward_hook(self._steerings[name])
@@ -97,7 +98,8 @@ class Student:
                 continue
             first, second = (half[_ADAPTER].weight for half in (layer.lora_A, layer.lora_B))
             moving.append(_Trained(second, 0.0, _zeros(second), whitening._replace(right=None)))
-            turning.append(_Trained(first, 0.0, nn.init.orthogonal_(_zeros(first)), whitening._replace(left=None)))
+            rows = nn.init.orthogonal_(torch.empty(first.shape), generator=draws)
+            turning.append(_Trained(first, 0.0, rows.to(first.device), whitening._replace(left=None)))
         self._trained = moving + turning
         changes = [each.change for each in moving]
         steerings = self._steerings.values()

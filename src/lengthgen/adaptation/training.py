@@ -16,9 +16,8 @@ from lengthgen.adaptation.steering import head_size
 from lengthgen.adaptation.student import Student
 from lengthgen.adaptation.subject import Subject
 from lengthgen.adaptation.teaching import Teacher
-from lengthgen.adaptation.whitening import Covariances
+from lengthgen.adaptation.whitening import Covariances, LayerMoments
 from lengthgen.adaptation.work_folder import WorkFolder
-from lengthgen.devices import seeded
 from lengthgen.pretrained.predictor import HFPredictor
 from lengthgen.store.adaptation_records import AdaptationProgress, TrainingForecast, TrainingStage
 from lengthgen.streams import Stream
@@ -33,6 +32,8 @@ _PLAIN_SHARES = {"reaching": 0.2, "settling": 0.45}
 _PLAIN_CHECKS = 3
 _SAVE_SECONDS = 60
 _WORDS_FROM = 200_000
+_USUAL_HEAD = 64
+"""The tokens that a chat template puts before the text. A longer system prompt makes the lessons longer."""
 # What each stream of draws is for.
 _STEPS, _CURVATURE, _CHATS, _CHECKS = range(4)
 
@@ -49,7 +50,7 @@ class AdaptationTrainer:
         self.teacher = Teacher(source, HFPredictor(self.student.check, subject.method))
         text = subject.texts.training
         words = words_of(subject.writer.tokenizer.decode(text[:_WORDS_FROM].tolist()))
-        size = min(subject.trained, MOST_TOKENS)
+        size = min(subject.trained, MOST_TOKENS + max(len(subject.writer.frame.head) - _USUAL_HEAD, 0))
         self.lessons = LessonWriter(subject.writer, subject.plain_writer, text, words, [], size, subject.length)
 
     def _draws(self, purpose: int, *key: int) -> Generator:
@@ -68,10 +69,7 @@ class AdaptationTrainer:
         """Go on from `progress`, whose weights are in `work`, until the model is done."""
         clock = time.perf_counter() - progress.training_seconds
         listener.update("preparing", 0, None)
-        self.lessons.chats = self.group.broadcast(self._chats() if self.group.is_main else None)
-        self.begin()
-        if progress.step:
-            self.student.restore(work.weights())
+        self._set_up(work, progress)
         if progress.stage == "done":
             return
         outlook = self._outlook(listener) if self.group.is_main else None
@@ -101,17 +99,29 @@ class AdaptationTrainer:
         rng = self._draws(_CHATS)
         return hold_chats(subject.model, subject.writer, subject.ends, lessons.text, lessons.words, lessons.size, rng)
 
-    def begin(self) -> None:
-        """Find the student's coordinates. Every process, and every resumption, finds the same."""
-        heads = {layer: head_size(self.subject.model, name) for name, layer in self.student.layers.items()}
+    def _set_up(self, work: WorkFolder, progress: AdaptationProgress) -> None:
+        if progress.stage != "done":
+            self.lessons.chats = self.group.broadcast(self._chats() if self.group.is_main else None)
+        if progress.step:
+            self.student.begin(work.moments(self.student.layers, self.subject.device), self.subject.options.seed)
+            self.student.restore(work.weights())
+            return
+        moments = self.find_moments()
+        if self.group.is_main:
+            work.save_moments(moments)
+        self.student.begin(moments, self.subject.options.seed)
+
+    def find_moments(self) -> dict[str, LayerMoments]:
+        """What passes through each of the student's layers. Every process gets the same."""
+        layers = self.student.layers
+        heads = {layer: head_size(self.subject.model, name) for name, layer in layers.items()}
         covariances = Covariances(heads, CURVATURE_LESSONS)
         with covariances.gathering():
             for number in range(self.group.rank, CURVATURE_LESSONS, self.group.world_size):
                 rng = self._draws(_CURVATURE, number)
                 self.teacher.curvature_loss(self.lessons.write(rng, _PLAIN_SHARES["reaching"]), rng).backward()
         self.group.add_up(list(chain(*covariances.moments.values())))
-        with seeded(self.subject.options.seed):
-            self.student.begin(covariances.moments.pop(layer) for layer in heads)
+        return {name: covariances.moments[layer] for name, layer in layers.items()}
 
     def _outlook(self, listener: AdaptListener) -> TrainingOutlook:
         held_out = replace(self.lessons, text=self.subject.texts.test)

@@ -40,7 +40,7 @@ def adapt(
         field: The key that holds a document in JSON Lines. By default text.
         train_length: The tokens that the model was trained on. By default what its config claims.
         template: Train and test through the model's chat template too. By default if it has one.
-        steps: The most steps of training. By default 1,200.
+        steps: The most steps of training. By default 600.
         batch: Inputs per step. By default one for each of torchrun's processes.
         lora: LoRA's rank, or 0 to train the attention's matrices whole. By default 32 for a large model, or else 0.
         contexts: Long inputs in the test, with up to 16 codes each. By default 2.
@@ -74,5 +74,10 @@ def adapt(
     print(result.verdict)
     print(f"Model: {out}\nReport: {out / result.report.relative_to(result.folder)}")
     if result.better:
-        print(f"To check it at every length: {shlex.join(['lengthgen', 'probe', str(out), '--methods', 'stock'])}")
+        probe = ["lengthgen", "probe", str(out), "--methods", "stock"]
+        if not job.subject.options.template:
+            probe.append("--no-template")
+        if trust_code:
+            probe.append("--trust-code")
+        print(f"To check it at every length: {shlex.join(probe)}")
     return 0 if result.better else 1

@@ -59,7 +59,10 @@ def save_checkpoint(
 
     The files that prepare a multimodal model's inputs are copied from `source_name`, a hub name or a folder.
     """
-    with patch.object(model, "config", changed_config(model.config, changes)):
+    generation = copy.copy(model.generation_config)
+    if generation.max_length == getattr(model.config.get_text_config(), "max_position_embeddings", 0):
+        generation.max_length = max(generation.max_length, length)
+    with patch.multiple(model, config=changed_config(model.config, changes), generation_config=generation):
         model.save_pretrained(folder)
     tokenizer = copy.copy(tokenizer)
     tokenizer.model_max_length = max(tokenizer.model_max_length, length)

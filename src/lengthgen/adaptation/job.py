@@ -63,7 +63,7 @@ class AdaptationJob:
 
     @property
     def notices(self) -> list[str]:
-        """Those that go into the folder. Others name the user's files, and are only shown."""
+        """The notices that go into the folder. Those about the text name the user's files, so they are only shown."""
         notices = []
         if self.exam.repeats_text:
             notices.append("the held-out text is shorter than the long test, so it repeats there")

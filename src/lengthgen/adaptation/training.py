@@ -32,7 +32,7 @@ _PLAIN_SHARES = {"reaching": 0.2, "settling": 0.45}
 _PLAIN_CHECKS = 3
 _SAVE_SECONDS = 60
 _WORDS_FROM = 200_000
-_USUAL_HEAD = 64
+_USUAL_PREAMBLE = 64
 """The tokens that a chat template puts before the text. A longer system prompt makes the lessons longer."""
 # What each stream of draws is for.
 _STEPS, _CURVATURE, _CHATS, _CHECKS = range(4)
@@ -50,7 +50,8 @@ class AdaptationTrainer:
         self.teacher = Teacher(source, HFPredictor(self.student.check, subject.method))
         text = subject.texts.training
         words = words_of(subject.writer.tokenizer.decode(text[:_WORDS_FROM].tolist()))
-        size = min(subject.trained, MOST_TOKENS + max(len(subject.writer.frame.head) - _USUAL_HEAD, 0))
+        excess = max(len(subject.writer.frame.head) - _USUAL_PREAMBLE, 0)
+        size = min(subject.trained, MOST_TOKENS + excess)
         self.lessons = LessonWriter(subject.writer, subject.plain_writer, text, words, [], size, subject.length)
 
     def _draws(self, purpose: int, *key: int) -> Generator:

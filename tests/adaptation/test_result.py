@@ -41,7 +41,7 @@ def with_scores(short, long, harm=0.0, losses=(7.0, 3.1)):
         ((3, (0, 0)), True, "Recall tells nothing"),
         ((7, (0, 16), 0, (3.15, 3.1)), True, "recalls 100%, against 0%"),
         ((7, (0, 16), 0, (3.0, 3.5)), False, "0.50 nats higher"),
-        ((3, (0, 1), 0, (3.15, 3.1)), False, "not clearly lower"),
+        ((3, (0, 3), 0, (3.15, 3.1)), False, "not clearly lower"),
     ],
 )
 def test_the_verdict(scores, better, words):

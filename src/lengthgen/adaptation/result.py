@@ -69,8 +69,10 @@ class Adaptation:
 
     @property
     def _goes_by_recall(self) -> bool:
-        """If the source fails on short inputs too, recall that has not clearly risen tells nothing."""
-        return self._short_recall >= LEAST_SHORT_SCORE or self._recalls_more
+        """If the source fails on short inputs too, recall counts only where it has clearly risen, to a useful level."""
+        if self._short_recall >= LEAST_SHORT_SCORE:
+            return True
+        return self._recalls_more and fmean(self.found("adapted", self.record.length)) >= LEAST_SHORT_SCORE
 
     @property
     def shortfall(self) -> str | None:

@@ -7,18 +7,12 @@ in every second one lie in its first 1,024 tokens. With --serve, a Llama is writ
 
 import argparse
 import csv
-import json
-import socket
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from itertools import product
 from pathlib import Path
-from urllib.error import URLError
-from urllib.request import Request, urlopen
 
 import numpy as np
 import torch
@@ -36,6 +30,7 @@ from lengthgen.probe.quizzes.tasks import hide
 
 sys.path.append(str(Path(__file__).parents[1]))
 from gguf_file import write_gguf
+from llama_server import served
 
 SHEET = Path(__file__).with_name("recall.csv")
 NEAR_START = 900
@@ -45,8 +40,8 @@ SEED = 7000
 class ServedReader:
     """Answers as a `ContextReader` does, through llama.cpp's server."""
 
-    def __init__(self, address, ends):
-        self.address = address
+    def __init__(self, complete, ends):
+        self.complete = complete
         self.ends = ends
 
     def ask(self, method, context, requests, *_):
@@ -54,41 +49,12 @@ class ServedReader:
 
     def _complete(self, context, request):
         body = {"prompt": context + request.ending, "n_predict": request.budget, "top_k": 1, "return_tokens": True}
-        with urlopen(Request(f"{self.address}/completion", json.dumps(body).encode())) as response:
-            tokens = json.load(response)["tokens"]
         output = []
-        for token in tokens:
+        for token in self.complete(body)["tokens"]:
             if token in self.ends or request.is_done(output):
                 break
             output.append(token)
         return output
-
-
-@contextmanager
-def served(model, tokenizer):
-    """Start the server with no flag about the context or RoPE, and yield its address."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    address = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "model.gguf")
-        write_gguf(model, tokenizer, file)
-        flags = ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1"]
-        with subprocess.Popen(["llama-server", "--model", file, *flags], stderr=subprocess.DEVNULL) as server:
-            try:
-                while server.poll() is None and not is_ready(address):
-                    time.sleep(1)
-                yield address
-            finally:
-                server.kill()
-
-
-def is_ready(address):
-    try:
-        with urlopen(f"{address}/health"):
-            return True
-    except URLError:
-        return False
 
 
 def fillers(writer):
@@ -113,7 +79,10 @@ def main(given, stack):
     model, tokenizer = load_pretrained(given.model, "cpu", "fp32", trust_code=False)
     ends = end_tokens(model, tokenizer)
     if given.serve:
-        reader = ServedReader(stack.enter_context(served(model, tokenizer)), ends)
+        file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
+        write_gguf(model, tokenizer, file)
+        flags = ["--parallel", "1"]  # and none about the context or RoPE
+        reader = ServedReader(stack.enter_context(served(file, flags)), ends)
     else:
         reader = ContextReader(SelfCheck(model), ends)
     engine = "llama-server" if given.serve else "transformers"

@@ -3,15 +3,11 @@
 LENGTHGEN_TRANSFORMERS_4 names a folder from `pip install --target`, and `llama-server` is found on the PATH.
 """
 
-import json
 import os
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
-from contextlib import closing, suppress
-from http.client import HTTPConnection
 
 import pytest
 import torch
@@ -19,7 +15,8 @@ from transformers import AutoTokenizer
 
 import lengthgen as lg
 from benchmarks.gguf_file import write_gguf
-from tests.support.commands import command, wait_until
+from benchmarks.llama_server import served
+from tests.support.commands import command
 from tests.support.families import LENGTH
 from tests.support.probes import save_model
 from tests.support.tiny_models import CHAT, LLAMA3, TRAINED, byte_tokenizer, tiny, tokens
@@ -99,19 +96,6 @@ def test_transformers_4_refuses_a_folder_with_code(tmp_path):
     assert b"ImportError: the code of this model needs transformers 5, and this is 4." in done.stderr
 
 
-def ask(port, path, body=None):
-    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-        connection.request("POST" if body else "GET", path, body and json.dumps(body))
-        response = connection.getresponse()
-        return response.status, json.load(response)
-
-
-def is_ready(port):
-    with suppress(ConnectionError):
-        return ask(port, "/health")[0] == 200
-    return False
-
-
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on the PATH")
 @pytest.mark.parametrize("method", ["linear", "ntk", "yarn"])
 def test_llama_server_answers_past_the_trained_length(tmp_path, method):
@@ -119,21 +103,11 @@ def test_llama_server_answers_past_the_trained_length(tmp_path, method):
     flags = shlex.split(next(line for line in printed.splitlines() if "--ctx-size" in line))
     model = tiny("llama")
     write_gguf(model, byte_tokenizer(), tmp_path / "model.gguf")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     x = tokens(LENGTH - 8)
-    place = ["--host", "127.0.0.1", "--port", str(port), "--threads", "1"]
-    server = subprocess.Popen(["llama-server", "--model", tmp_path / "model.gguf", *place, *flags])
-    try:
-        wait_until(lambda: server.poll() is not None or is_ready(port))
-        assert server.poll() is None
-        ascii_only = [[token, False] for token in range(94, 258)]  # a broken character has no probabilities
-        body = {"prompt": x[0].tolist(), "n_predict": 1, "n_probs": 20, "temperature": 0, "logit_bias": ascii_only}
-        status, reply = ask(port, "/completion", body)
-    finally:
-        server.kill()
-        server.wait()
-    assert status == 200, reply
+    ascii_only = [[token, False] for token in range(94, 258)]  # a broken character has no probabilities
+    body = {"prompt": x[0].tolist(), "n_predict": 1, "n_probs": 20, "temperature": 0, "logit_bias": ascii_only}
+    with served(tmp_path / "model.gguf", ["--threads", "1", *flags]) as complete:
+        reply = complete(body)
     found = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
     with lg.extend(model, method, length=LENGTH):
         wanted = model(x).logits[0, -1].log_softmax(-1)

@@ -1,10 +1,13 @@
 """What an adaptation trains on."""
 
+from itertools import combinations
+
 import numpy as np
 import pytest
 
 from lengthgen.adaptation.chats import Chat
 from lengthgen.adaptation.lessons import LessonWriter
+from lengthgen.adaptation.records import draw_records
 from lengthgen.adaptation.texts import split_texts
 from lengthgen.probe.loading import prompt_writer
 from lengthgen.probe.passages import select
@@ -17,7 +20,7 @@ def lessons(size, length, template=None, text_size=400, count=150):
     writer = prompt_writer(byte_tokenizer(template=template), True)
     text = np.array(writer.encode(sentences(0, text_size)))
     chats = [Chat(text[: size // 3].tolist(), [1, 2, 3], [4, 5]), Chat([], [1, 2], [3])] if template else []
-    lessons = LessonWriter(writer, writer.without_template([]), text, WORDS, chats, size, length)
+    lessons = LessonWriter(writer, writer.without_template([]), text, WORDS, chats, size, min(4 * size, length), length)
     return [lessons.write(np.random.default_rng(seed), 0.25) for seed in range(count)]
 
 
@@ -53,6 +56,21 @@ def test_each_answer_stands_earlier_where_its_question_can_see_it(template):
             assert seen.count(f"\n{lead}") == 1
             farthest = max(farthest, layout.positions[slots[0]] - layout.positions[seen.index(lead)])
     assert farthest > 8000
+
+
+def test_text_alone_reaches_up_to_the_trained_length_and_no_further():
+    ends = [lesson.layout.positions[-1] + 1 for lesson in lessons(512, 8192, count=400) if not len(lesson.recalled)]
+    assert 1900 < max(ends) <= 2048
+    assert np.mean(np.array(ends) <= 512) == pytest.approx(0.5, abs=0.15)
+
+
+def test_values_often_start_alike_so_that_a_first_token_does_not_give_the_rest_away():
+    alike = []
+    for seed in range(100):
+        values = [record.question.references[0] for record in draw_records(WORDS, 8, np.random.default_rng(seed))]
+        if values[0].isdigit():
+            alike += [one[0] == other[0] for one, other in combinations(values, 2)]
+    assert np.mean(alike) > 0.16  # of all ten digits, 0.1 would
 
 
 def test_the_test_and_a_probe_read_text_that_is_not_trained_on(tmp_path):

@@ -1,4 +1,4 @@
-"""The shift and the mix of queries and keys."""
+"""The small changes to queries and keys."""
 
 import pytest
 import torch
@@ -42,14 +42,39 @@ def test_the_merged_weights_give_what_the_hook_gives(bias):
     with covariances.gathering():
         layer(x).backward(torch.randn(200, 12))
     marked = torch.tensor([True, False, True])
-    steering = Steering(covariances.moments[layer].whitened(), marked)
+    moments = covariances.moments[layer]
+    steering = Steering(moments, moments.whitened(), marked)
     with torch.no_grad():
         before = layer(x)
         layer.register_forward_hook(steering)
         assert layer(x).equal(before)
-        steering.shift.normal_()
+        steering.changes["shift"].normal_()
         shifted = layer(x) - before
         assert (shifted.std(0) <= 0.15 * shifted.mean(0).abs()).all()
-        steering.mix.normal_()
+        for change in steering.changes.values():
+            change.normal_()
         assert (layer(x) != before).any(0).equal(marked.repeat_interleave(4))
         torch.testing.assert_close(torch.nn.functional.linear(x, *steering.merged(layer.weight, layer.bias)), layer(x))
+
+
+@pytest.mark.parametrize("kind", ["gain", "sharpness"])
+def test_a_gain_of_1_moves_the_loss_by_1_whatever_the_size_of_the_head(kind):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(16, 8, bias=False)
+    layer.weight.data[4:] *= 3
+    x = torch.randn(4000, 16)
+    gradient = torch.randn(4000, 8) * 5 / 4000**0.5
+    covariances = Covariances({layer: 4}, passes=1)
+    with covariances.gathering():
+        layer(x).backward(gradient)
+    moments = covariances.moments[layer]
+    for head in range(2):
+        steering = Steering(moments, moments.whitened(), torch.tensor([True, True]))
+        with torch.no_grad():
+            before = layer(x)
+            steering.changes[kind][head, 0] = 1
+            moved = steering(layer, (x,), before) - before
+        scaled = (moved != 0).any(0)
+        assert scaled.nonzero()[:, 0].tolist() == list(range(4 * head, 4 * head + (1 if kind == "gain" else 4)))
+        torch.testing.assert_close(moved[:, scaled], before[:, scaled] * (moved / before)[:, scaled].median())
+        assert 0.5 < (moved * gradient).sum(1).square().sum() < 1.1  # damping makes it a little less

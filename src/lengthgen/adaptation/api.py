@@ -39,7 +39,7 @@ def adapt(
         field: The key that holds a document in JSON Lines. By default "text".
         train_length: The tokens that the model was trained on. By default what its config claims.
         template: Train and test through the model's chat template too. By default if it has one.
-        steps: The most steps of training. By default 600.
+        steps: The most steps of training. By default 900.
         batch: Inputs per step. By default one for each process.
         lora: LoRA's rank, or 0 to train the attention's matrices whole. By default 32 for a large model, or else 0.
         contexts: Long inputs in the test, with up to 16 codes each. By default 2.

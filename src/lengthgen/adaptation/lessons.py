@@ -71,11 +71,14 @@ class LessonWriter:
     words: list[str]
     chats: list[Chat]
     size: int
+    trained: int
     length: int
 
     def write(self, rng: Generator, plain: float) -> Lesson:
-        """`plain` is the share of lessons that are text without gaps."""
+        """`plain` is the share of lessons that are text alone, within the trained length. Half of those have gaps."""
         kind = rng.random()
+        if kind < plain / 2:
+            return self._sampled_text(rng)
         if kind < plain:
             return self.plain_text(rng)
         if kind < plain + _CHATS and self.chats:
@@ -86,6 +89,11 @@ class LessonWriter:
         first = self._first(self.plain)
         size = self.size * 3 // 4
         return self._lesson(first, [], [_Part(size - first.size, imitated=size - first.size)], size, rng)
+
+    def _sampled_text(self, rng: Generator) -> Lesson:
+        recent = self.size // 2
+        length = _log_uniform(min(1.5 * self.size, self.trained), self.trained, rng)
+        return self._lesson(self._first(self.plain), [], [_Part(recent, imitated=recent * 7 // 8)], length, rng)
 
     def _chat(self, chat: Chat, rng: Generator) -> Lesson:
         """The chat as it was held, or with other text between the user's text and request."""
@@ -129,7 +137,7 @@ class LessonWriter:
     def _length(self, rng: Generator) -> int:
         if rng.random() < _LONGEST:
             return self.length
-        return round(math.exp(rng.uniform(math.log(self.size), math.log(self.length))))
+        return _log_uniform(self.size, self.length, rng)
 
     def _lesson(self, first: _Part, far: list[_Part], near: list[_Part], length: int, rng: Generator) -> Lesson:
         """Put the `far` parts at random places in an input of `length` tokens, and the `near` ones at its end."""
@@ -164,6 +172,10 @@ class LessonWriter:
         stretches = min(far + _NEAR_STRETCHES, spare)
         size = spare // max(stretches, 1)
         return lay_out(length, kept, Sampling(stretches, size, parts[far + 1].size, lead=size // 6), rng)
+
+
+def _log_uniform(low: float, high: float, rng: Generator) -> int:
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
 
 def _fitting(parts: list[_Part], room: float) -> list[_Part]:

@@ -17,7 +17,7 @@ class AdaptOptions(Spec):
     field: str = "text"
     train_length: Length | None = None
     template: bool = True
-    steps: Annotated[int, Field(ge=1, le=1_000_000)] = 600
+    steps: Annotated[int, Field(ge=1, le=1_000_000)] = 900
     batch: Annotated[int, Field(ge=1, le=1024)] | None = None
     lora: Annotated[int, Field(ge=0, le=1024)] | None = None
     contexts: Annotated[int, Field(ge=2, le=100)] = 2

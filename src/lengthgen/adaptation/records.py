@@ -39,7 +39,9 @@ _REQUESTS = (
     "Which {kind} goes with {key}? Quote it exactly.",
     "{Key}?",
 )
-_WORD = re.compile(r"[^\W\d_]{3,9}")
+_WORD = re.compile(r"[^\W\d_]{3,12}")
+_SYMBOLS = (3, 4, 6, 36)
+"""How many symbols a lesson's values may share. With few, values overlap, and each token must be read from its line."""
 
 
 class Record(NamedTuple):
@@ -58,21 +60,21 @@ def draw_records(words: list[str], count: int, rng: Generator) -> list[Record]:
     form, end, request = (_pick(choices, rng) for choices in (_LEADS, _ENDS, _REQUESTS))
     kind, other = (draw_word(words, rng) for _ in range(2))
     sort = _pick(["number", "number", "number", "words", "letters"], rng)
-    size = int(rng.integers(3, 8))
+    size = int(rng.integers(4, 8))
+    alphabet = rng.permutation(list(digits if sort == "number" else ascii_uppercase + digits))
+    symbols = "".join(alphabet[: rng.choice(_SYMBOLS)])
     records = []
     for key in dict.fromkeys(draw_word(words, rng) for _ in range(count)):
         names = {"key": key, "Key": key.capitalize(), "kind": kind, "Kind": kind.capitalize(), "other": other}
         lead = form.format(**names)
-        value = _value(sort, size, words, rng)
+        value = _words(size // 2, words, rng) if sort == "words" else _letters(symbols, size, rng)
         question = Question("records", key, request.format(lead=lead, **names), lead, (value,), spare=0)
         records.append(Record(f"{lead} {value}{end.format(**names)}", question))
     return records
 
 
-def _value(sort: str, size: int, words: list[str], rng: Generator) -> str:
-    if sort == "words":
-        return " ".join(draw_word(words, rng) for _ in range(size // 2))
-    return _letters(digits if sort == "number" else ascii_uppercase + digits, size, rng)
+def _words(count: int, words: list[str], rng: Generator) -> str:
+    return " ".join(draw_word(words, rng) for _ in range(count))
 
 
 def draw_word(words: list[str], rng: Generator) -> str:

@@ -1,7 +1,8 @@
-"""Two small changes to queries and keys, which undo most of what a new RoPE base does to short inputs.
+"""Small changes to queries and keys, which sharpen a head's search and undo what a new RoPE base does to short inputs.
 
-A head finds a position mostly by the constant part of its queries and keys, and by which channels carry that. So each
-head gets a shift, and a mix of its channels. With few numbers to learn, both take far larger steps than a matrix could.
+A head finds a position mostly by the constant part of its queries and keys, and by which channels carry that. It finds
+a far token by the channels that turn slowly. So each head gets a shift, a mix of its channels, a gain on each channel,
+and a sharpness, which is a gain on all. With few numbers to learn, they take far larger steps than a matrix could.
 """
 
 from contextlib import ExitStack
@@ -50,16 +51,20 @@ def queries_and_keys(model: Any, layers: dict[str, nn.Module], token: Tensor) ->
 class Steering:
     """A linear layer's forward hook. It changes the `marked` heads, in a way that the layer's weights can hold."""
 
-    def __init__(self, whitened: LayerMoments, marked: Tensor) -> None:
+    def __init__(self, moments: LayerMoments, whitened: LayerMoments, marked: Tensor) -> None:
+        self.heads = int(marked.sum())
+        """How many it changes."""
         self._gradients = whitened.gradients.where(marked[:, None, None], 0)
         self._outputs = whitened.outputs
-        self.count = int(marked.sum()) * whitened.outputs.shape[1]
-        """The channels that it changes."""
+        curvature = moments.curvature_of_gains().where(marked[:, None, None], 0)
+        self._channel_units = curvature.diagonal(dim1=1, dim2=2).rsqrt().nan_to_num(posinf=0)
+        self._head_units = curvature.sum((1, 2))[:, None].rsqrt().nan_to_num(posinf=0)
         mean = Whitening(whitened.inputs, None)(whitened.mean_input)
         self._constant = mean / whitened.mean_input.square().sum().clamp(min=1)
         """The inputs' products with this are as close to 1 as can be. So it serves as a bias, where there is none."""
-        self.shift = torch.zeros_like(whitened.outputs[..., :1], requires_grad=True)
-        self.mix = torch.zeros_like(whitened.outputs, requires_grad=True)
+        heads, size, _ = curvature.shape
+        shapes = {"shift": (size, 1), "mix": (size, size), "gain": (size,), "sharpness": (1,)}
+        self.changes = {kind: curvature.new_zeros(heads, *shape, requires_grad=True) for kind, shape in shapes.items()}
 
     def __call__(self, _: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
         x = arguments[0]
@@ -71,7 +76,9 @@ class Steering:
         return self._steered(weight.T, self._constant).T, None if bias is None else self._steered(bias, no_shift)
 
     def _steered(self, rows: Tensor, constants: Tensor) -> Tensor:
-        shift = (self._gradients @ self.shift).flatten().to(rows.dtype)
-        mix = (self._gradients @ self.mix @ self._outputs).to(rows.dtype)
+        changes = self.changes
+        shift = (self._gradients @ changes["shift"]).flatten().to(rows.dtype)
+        gains = changes["gain"] * self._channel_units + changes["sharpness"] * self._head_units
+        mix = (self._gradients @ changes["mix"] @ self._outputs + gains.diag_embed()).to(rows.dtype)
         rows = rows.addcmul(constants, shift)
         return rows + torch.einsum("...hi,hoi->...ho", rows.unflatten(-1, (len(mix), -1)), mix).flatten(-2)

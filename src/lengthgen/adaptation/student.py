@@ -20,8 +20,7 @@ _MOST_WITHOUT_LORA = 2**28
 _USUAL_RANK = 32
 _ADAPTER = "default"
 _STEP = 0.002
-_SHIFT_STEP = 0.015
-_MIX_STEP = 0.004
+_STEERING_STEPS = {"shift": 0.015, "mix": 0.004, "gain": 0.015, "sharpness": 0.008}
 """Lengths of steps in whitened coordinates. Half the square is roughly the nats by which one moves a prediction."""
 _TURN = 0.01
 """The share by which a step turns the rows of LoRA's first matrix."""
@@ -88,9 +87,10 @@ class Student:
         turning = []
         draws = torch.Generator().manual_seed(seed)  # on the CPU, so that every device gets the same
         for (name, layer), marked in zip(self.layers.items(), marks, strict=True):
-            whitened = moments.pop(name).whitened()
+            own = moments.pop(name)
+            whitened = own.whitened()
             if marked.any():
-                self._steerings[name] = Steering(whitened, marked)
+                self._steerings[name] = Steering(own, whitened, marked)
                 layer.register_forward_hook(self._steerings[name])
             whitening = Whitening(whitened.gradients, whitened.inputs)
             if not self._rank:
@@ -102,17 +102,15 @@ class Student:
             turning.append(_Trained(first, 0.0, rows.to(first.device), whitening._replace(left=None)))
         self._trained = moving + turning
         changes = [each.change for each in moving]
+        groups = [_group(changes, _STEP, sum(map(torch.numel, changes)))]
+        groups += [_group([each.change], _TURN, each.change.shape[1]) for each in turning]
+        self._kinds = [[each.change for each in self._trained]]
         steerings = self._steerings.values()
-        shifts = [each.shift for each in steerings]
-        mixes = [each.mix for each in steerings]
-        groups = [
-            _group(changes, _STEP, sum(map(torch.numel, changes))),
-            _group(shifts, _SHIFT_STEP, sum(each.count for each in steerings)),
-            _group(mixes, _MIX_STEP, sum(each.count * each.mix.shape[-1] for each in steerings)),
-            *(_group([each.change], _TURN, each.change.shape[1]) for each in turning),
-        ]
+        for kind, step in _STEERING_STEPS.items():
+            changes = [each.changes[kind] for each in steerings]
+            groups.append(_group(changes, step, sum(each.heads * each.changes[kind][0].numel() for each in steerings)))
+            self._kinds.append(changes)
         self._optimizer = torch.optim.Adam(groups, betas=_BETAS, eps=1e-12, fused=True)
-        self._kinds = [[each.change for each in self._trained], shifts, mixes]
         self._changes = list(chain(*self._kinds))
         self._set_weights()
 

@@ -52,7 +52,8 @@ class AdaptationTrainer:
         words = words_of(subject.writer.tokenizer.decode(text[:_WORDS_FROM].tolist()))
         excess = max(len(subject.writer.frame.head) - _USUAL_PREAMBLE, 0)
         size = min(subject.trained, MOST_TOKENS + excess)
-        self.lessons = LessonWriter(subject.writer, subject.plain_writer, text, words, [], size, subject.length)
+        sizes = (size, min(subject.trained, subject.length), subject.length)
+        self.lessons = LessonWriter(subject.writer, subject.plain_writer, text, words, [], *sizes)
 
     def _draws(self, purpose: int, *key: int) -> Generator:
         return Stream.LESSONS.generator(self.subject.options.seed, purpose, *key)

@@ -41,8 +41,12 @@ class LayerMoments(NamedTuple):
 
     def whitened(self) -> "LayerMoments":
         """The inverse roots of the three covariances, and the mean input in the coordinates that they give."""
-        inputs, outputs, gradients = map(_inverse_root, self[:3])
+        inputs, outputs, gradients = (_damped_power(covariance, -0.5) for covariance in self[:3])
         return LayerMoments(inputs, outputs, gradients, Whitening(inputs, None)(self.mean_input))
+
+    def curvature_of_gains(self) -> Tensor:
+        """The Fisher information of a factor on each channel of the output, as (heads, size, size)."""
+        return _damped_power(self.gradients, 1) * _damped_power(self.outputs, 1)
 
 
 class Covariances:
@@ -97,11 +101,11 @@ def _add_products(total: Tensor, rows: Tensor, count: int) -> None:
     total += blocks.mT @ blocks / count
 
 
-def _inverse_root(covariance: Tensor) -> Tensor:
+def _damped_power(covariance: Tensor, power: float) -> Tensor:
     """A layer that no gradient has reached gets 0, and stays as it is."""
     values, vectors = torch.linalg.eigh(covariance.cpu().double())
     values = values.clamp(min=0)
     # With few tokens, or channels that are never used, the median is 0.
     floor = max(_DAMPING * values.median(-1).values.mean(), 1e-6 * values.mean())
-    scales = (values + floor).rsqrt().nan_to_num(posinf=0)
+    scales = (values + floor).pow(power).nan_to_num(posinf=0)
     return ((vectors * scales[:, None]) @ vectors.mT).to(covariance)

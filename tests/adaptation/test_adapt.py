@@ -258,7 +258,7 @@ def test_an_instruct_model_keeps_its_template_and_is_tested_through_it(text, tmp
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": pair.request}], add_generation_prompt=True)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    output = model.generate(torch.tensor([prompt["input_ids"]]), max_new_tokens=48)[0, len(prompt["input_ids"]) :]
+    output = model.generate(torch.tensor([prompt["input_ids"]]), max_new_tokens=96)[0, len(prompt["input_ids"]) :]
     assert pair.source == tokenizer.decode(output[output != 257]).replace("\ufffd", "")
 
 

@@ -16,11 +16,13 @@ from tests.support.probes import BYTE_TOKENS, random_document
 from tests.support.tiny_models import CHAT, byte_tokenizer
 
 
-def lessons(size, length, template=None, text_size=400, count=150):
+def lessons(size, length, template=None, text_size=400, count=150, trained=None):
     writer = prompt_writer(byte_tokenizer(template=template), True)
     text = np.array(writer.encode(sentences(0, text_size)))
     chats = [Chat(text[: size // 3].tolist(), [1, 2, 3], [4, 5]), Chat([], [1, 2], [3])] if template else []
-    lessons = LessonWriter(writer, writer.without_template([]), text, WORDS, chats, size, min(4 * size, length), length)
+    lessons = LessonWriter(
+        writer, writer.without_template([]), text, WORDS, chats, size, trained or min(4 * size, length), length
+    )
     return [lessons.write(np.random.default_rng(seed), 0.25) for seed in range(count)]
 
 
@@ -62,6 +64,11 @@ def test_text_alone_reaches_up_to_the_trained_length_and_no_further():
     ends = [lesson.layout.positions[-1] + 1 for lesson in lessons(512, 8192, count=400) if not len(lesson.recalled)]
     assert 1900 < max(ends) <= 2048
     assert np.mean(np.array(ends) <= 512) == pytest.approx(0.5, abs=0.15)
+
+
+def test_the_source_answers_about_a_far_text_as_if_it_were_near():
+    far = [lesson for lesson in lessons(512, 8192, CHAT) if lesson.layout.positions[-1] > 2048]
+    assert {(len(lesson.recalled) > 0, lesson.source_length) for lesson in far} == {(True, 2048), (False, 512)}
 
 
 def test_values_often_start_alike_so_that_a_first_token_does_not_give_the_rest_away():

@@ -36,7 +36,7 @@ def test_the_loss_is_the_divergence_from_the_source_plus_the_loss_on_the_answers
     check = SelfCheck(source)
     predictors = [HFPredictor(check, EXTENSIONS.choose("stock").build(1000, 1000))]
     predictors.append(HFPredictor(check, LargerBase(LargerBase.Config(), 1000, 8000)))
-    lesson = next(each for each in lessons(400, 8000, count=20) if len(each.recalled))
+    lesson = next(each for each in lessons(400, 8000, count=20, trained=1000) if len(each.recalled))
     wanted = plain_log_probabilities(source, lesson.tokens, lesson.layout.squeezed(1000))[lesson.imitated - 1]
     found = plain_log_probabilities(scaled, lesson.tokens, lesson.layout)
     likeliest = [token for token in wanted.exp().sum(0).argsort(descending=True).tolist() if token not in lesson.tokens]

@@ -43,7 +43,7 @@ TEST_REQUESTS = (
 """None is trained on."""
 _CHATS = 48
 _AT_ONCE = 16
-_MOST_REPLY = 48
+_MOST_REPLY = 96
 
 
 class Chat(NamedTuple):

@@ -39,6 +39,8 @@ class Lesson(NamedTuple):
     """Tokens that the model should predict as its source does."""
     recalled: np.ndarray
     """Tokens that stand earlier in the input too, so that the right one is known."""
+    source_length: int
+    """The source reads the tokens as an input that is no longer than this."""
 
     @property
     def scored(self) -> np.ndarray:
@@ -102,7 +104,8 @@ class LessonWriter:
         spare = self.size - first.size - end.size
         if not chat.text or rng.random() < 0.25 or spare < 8 * _NEAR_STRETCHES:
             return self._lesson(first, [], [end], first.size + end.size, rng)
-        return self._lesson(first, [], [_Part(spare // 4), end], self._length(rng), rng)
+        lesson = self._lesson(first, [], [_Part(spare // 4), end], self._length(rng), rng)
+        return lesson._replace(source_length=self.size)  # a source may not find the text over its trained length
 
     def recall(self, rng: Generator) -> Lesson:
         writer = self.writer if rng.random() < 0.75 else self.plain
@@ -153,7 +156,7 @@ class LessonWriter:
             tokens[slots[part.text :]] = part.tokens
             imitated.append(slots[part.size - part.imitated :])
             recalled.append(slots[part.size - part.recalled :])
-        return Lesson(tokens, layout, np.concatenate(imitated), np.concatenate(recalled))
+        return Lesson(tokens, layout, np.concatenate(imitated), np.concatenate(recalled), self.trained)
 
     def _lay_out(self, parts: list[_Part], far: int, length: int, rng: Generator) -> Layout:
         """The `far` parts after the first lie anywhere, or all near the start, or all in some other range."""

@@ -46,7 +46,7 @@ class Teacher:
 
     def _features(self, predictor: HFPredictor, lesson: Lesson, scored: np.ndarray) -> Tensor:
         """What predicts the `scored` tokens. The source gets them in an input that is no longer than it can read."""
-        layout = lesson.layout.squeezed(self.trained) if predictor is self.source else lesson.layout
+        layout = lesson.layout.squeezed(lesson.source_length) if predictor is self.source else lesson.layout
         end = scored[-1]
         places = as_tokens([Layout(*(values[:end] for values in layout))], self.trained)
         return predictor.stand_in_features(torch.from_numpy(lesson.tokens[:end]), places)[scored - 1]

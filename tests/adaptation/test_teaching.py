@@ -50,6 +50,19 @@ def test_the_loss_is_the_divergence_from_the_source_plus_the_loss_on_the_answers
     assert float(loss) == pytest.approx(float(divergence + teaching._RECALL_WEIGHT * answers), rel=1e-3)
 
 
+def test_the_curvature_does_not_depend_on_the_answers():
+    predictor = HFPredictor(SelfCheck(tiny("llama")), EXTENSIONS.choose("stock").build(1000, 1000))
+    teacher = teaching.Teacher(predictor, HFPredictor(predictor.check, predictor.method))
+    lesson = next(each for each in lessons(400, 8000, count=20) if len(each.recalled))
+
+    def with_zeros(slots):
+        tokens = lesson.tokens.copy()
+        tokens[slots] = 0
+        return teacher.curvature_loss(lesson._replace(tokens=tokens), np.random.default_rng(0)).item()
+
+    assert with_zeros(lesson.recalled) == with_zeros([]) != with_zeros(lesson.imitated)
+
+
 def test_whitening_is_the_inverse_root_of_each_block_of_the_covariances(monkeypatch):
     monkeypatch.setattr(whitening, "_WIDEST_INPUT_BLOCK", 5)
     monkeypatch.setattr(whitening, "_DAMPING", 0)

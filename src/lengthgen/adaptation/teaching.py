@@ -38,8 +38,11 @@ class Teacher:
         return divergence + _RECALL_WEIGHT * cross_entropy(recalling, answers, reduction="sum")
 
     def curvature_loss(self, lesson: Lesson, rng: Generator) -> Tensor:
-        """A loss on tokens that the student draws itself. Its gradient's covariance is the Fisher information."""
-        logits = self.source.project(self._features(self.student, lesson, lesson.scored))
+        """A loss on tokens that the student draws itself. Its gradient's covariance is the Fisher information.
+
+        It leaves out the answers, so that steps are large where they change recall and little else.
+        """
+        logits = self.source.project(self._features(self.student, lesson, lesson.imitated))
         draws = torch.from_numpy(rng.random((len(logits), 1))).to(logits)
         drawn = torch.searchsorted(logits.detach().softmax(-1).cumsum(-1), draws)[:, 0].clamp(max=logits.shape[1] - 1)
         return cross_entropy(logits, drawn, reduction="sum") / len(logits) ** 0.5

@@ -24,7 +24,7 @@ from lengthgen.streams import Stream
 from lengthgen.training.distributed import DistributedGroup
 
 FORECASTS = 8
-CURVATURE_LESSONS = 8
+CURVATURE_LESSONS = 24
 _WARM_UP = 10
 _RATES = {"reaching": 1.0, "settling": 0.5}
 _PLAIN_SHARES = {"reaching": 0.2, "settling": 0.45}

@@ -82,7 +82,7 @@ def main(given, stack):
         file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
         write_gguf(model, tokenizer, file)
         flags = ["--parallel", "1"]  # and none about the context or RoPE
-        reader = ServedReader(stack.enter_context(served(file, flags)), ends)
+        reader = ServedReader(stack.enter_context(served(file, flags, seconds=3600)), ends)
     else:
         reader = ContextReader(SelfCheck(model), ends)
     engine = "llama-server" if given.serve else "transformers"

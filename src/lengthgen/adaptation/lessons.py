@@ -94,7 +94,8 @@ class LessonWriter:
 
     def _sampled_text(self, rng: Generator) -> Lesson:
         recent = self.size // 2
-        length = _log_uniform(min(1.5 * self.size, self.trained), self.trained, rng)
+        shortest = min(1.5 * self.size, self.trained)
+        length = _log_uniform(shortest, self.trained, rng)
         return self._lesson(self._first(self.plain), [], [_Part(recent, imitated=recent * 7 // 8)], length, rng)
 
     def _chat(self, chat: Chat, rng: Generator) -> Lesson:

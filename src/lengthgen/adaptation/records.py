@@ -41,7 +41,7 @@ _REQUESTS = (
 )
 _WORD = re.compile(r"[^\W\d_]{3,12}")
 _SYMBOLS = (3, 4, 6, 36)
-"""How many symbols a lesson's values may share. With few, values overlap, and each token must be read from its line."""
+"""The sizes of alphabet that a lesson's values may have. With a small one, values overlap and are easy to confuse."""
 
 
 class Record(NamedTuple):

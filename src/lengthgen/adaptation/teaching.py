@@ -48,7 +48,7 @@ class Teacher:
         return cross_entropy(logits, drawn, reduction="sum") / len(logits) ** 0.5
 
     def _features(self, predictor: HFPredictor, lesson: Lesson, scored: np.ndarray) -> Tensor:
-        """What predicts the `scored` tokens. The source gets them in an input that is no longer than it can read."""
+        """What predicts the `scored` tokens. The source gets them in an input of up to the lesson's `source_length`."""
         layout = lesson.layout.squeezed(lesson.source_length) if predictor is self.source else lesson.layout
         end = scored[-1]
         places = as_tokens([Layout(*(values[:end] for values in layout))], self.trained)

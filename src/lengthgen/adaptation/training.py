@@ -52,8 +52,17 @@ class AdaptationTrainer:
         words = words_of(subject.writer.tokenizer.decode(text[:_WORDS_FROM].tolist()))
         excess = max(len(subject.writer.frame.head) - _USUAL_PREAMBLE, 0)
         size = min(subject.trained, MOST_TOKENS + excess)
-        sizes = (size, min(subject.trained, subject.length), subject.length)
-        self.lessons = LessonWriter(subject.writer, subject.plain_writer, text, words, [], *sizes)
+        trained = min(subject.trained, subject.length)
+        self.lessons = LessonWriter(
+            subject.writer,
+            subject.plain_writer,
+            text,
+            words,
+            chats=[],
+            size=size,
+            trained=trained,
+            length=subject.length,
+        )
 
     def _draws(self, purpose: int, *key: int) -> Generator:
         return Stream.LESSONS.generator(self.subject.options.seed, purpose, *key)

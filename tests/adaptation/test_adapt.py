@@ -14,7 +14,7 @@ import lengthgen as lg
 from lengthgen.adaptation import exam, student, training
 from lengthgen.adaptation.base import LargerBase
 from lengthgen.adaptation.job import AdaptationJob
-from lengthgen.adaptation.options import AdaptOptions
+from lengthgen.adaptation.options import AdaptListener, AdaptOptions
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.snippets import adapt_command
 from lengthgen.probe import precision
@@ -203,19 +203,32 @@ def test_a_scaling_of_the_models_own_no_longer_follows_the_length(rope, text, tm
     assert saved.get("short_factor") == saved.get("long_factor")
 
 
-def check_saved_as_trained(folder, text, tmp_path, monkeypatch):
+def test_longrope_keeps_one_table_within_the_length_that_its_config_claims(text, tmp_path, monkeypatch):
+    rope = LONGROPE | {"original_max_position_embeddings": 300, "factor": 4.0}
+    folder = save_model(tmp_path / "source", "llama", max_position_embeddings=1200, rope_parameters=rope)
+    saved = check_saved_as_trained(folder, text, tmp_path, monkeypatch, 1200).config.rope_parameters
+    assert saved["short_factor"] == saved["long_factor"] == rope["long_factor"]
+
+
+def test_the_card_says_that_a_config_has_stayed(text, tmp_path):
+    folder = save_model(tmp_path / "source", "llama", max_position_embeddings=2048)
+    result = lg.adapt(folder, 1200, tmp_path / "out", text=text, steps=1, device="cpu")
+    assert "claims 2,048 tokens already, so it stays as it is" in (result.folder / "README.md").read_text()
+
+
+def check_saved_as_trained(folder, text, tmp_path, monkeypatch, longest=4 * TRAINED):
     """Plain transformers must give the saved folder the student's logits, on a long input and a short one."""
     trainers = []
     train = training.AdaptationTrainer.train
     monkeypatch.setattr(training.AdaptationTrainer, "train", lambda *given: trainers.append(given[0]) or train(*given))
     monkeypatch.setattr(student, "_STEP", 0.1)
     monkeypatch.setattr(training, "FORECASTS", 1)
-    lg.adapt(folder, 4 * TRAINED, tmp_path / "out", text=text, steps=3, device="cpu")
+    lg.adapt(folder, longest, tmp_path / "out", text=text, steps=3, device="cpu")
     saved = load_pretrained(str(tmp_path / "out"), "cpu", "auto", False)[0]
     assert type(saved) is type(load_pretrained(str(folder), "cpu", "auto", False)[0])
-    assert saved.config.get_text_config().max_position_embeddings == 4 * TRAINED
+    assert saved.config.get_text_config().max_position_embeddings == longest
     teacher = trainers[0].teacher
-    for length in (20, 4 * TRAINED):
+    for length in (20, longest):
         row = torch.randint(256, (1, length), generator=torch.Generator().manual_seed(0))
         with torch.no_grad(), teacher.student.in_force(length):
             wanted = teacher.student.model(input_ids=row).logits
@@ -260,6 +273,34 @@ def test_an_instruct_model_keeps_its_template_and_is_tested_through_it(text, tmp
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     output = model.generate(torch.tensor([prompt["input_ids"]]), max_new_tokens=96)[0, len(prompt["input_ids"]) :]
     assert pair.source == tokenizer.decode(output[output != 257]).replace("\ufffd", "")
+
+
+def test_an_instruct_model_trains_on_its_own_replies(text, tmp_path, monkeypatch):
+    folder = save_model(tmp_path / "source", "llama", template=CHAT, max_position_embeddings=400, eos_token_id=257)
+    job = AdaptationJob(str(folder), AdaptOptions(length=800, text=str(text), steps=20), tmp_path / "out", "cpu", False)
+    turns = [chat.request + chat.reply for chat in job.trainer._chats()]
+    imitated = []
+    loss = job.trainer.teacher.loss
+
+    def noting(lesson):
+        imitated.append(lesson.tokens[lesson.imitated].tolist())
+        return loss(lesson)
+
+    monkeypatch.setattr(job.trainer.teacher, "loss", noting)
+    job.run(AdaptListener())
+    assert any(tokens in turns for tokens in imitated)
+
+
+def test_an_adaptation_is_the_same_one_in_another_precision(source, text, tmp_path, monkeypatch):
+    def begun():
+        return AdaptationJob(str(source), AdaptOptions(length=LENGTH, text=str(text)), tmp_path / "out", "cpu", False)
+
+    wide = begun()
+    monkeypatch.setattr(precision, "half_precisions", lambda _: ["bf16"])
+    monkeypatch.setattr(precision, "_TOLERANCE", 10)
+    narrow = begun()
+    assert (wide.subject.dtype, narrow.subject.dtype) == ("fp32", "bf16")
+    assert narrow.identity == wide.identity
 
 
 def test_a_long_system_prompt_leaves_room_for_every_chat(text, tmp_path):
@@ -321,7 +362,7 @@ def test_wrong_input_is_refused_and_users_files_stay(source, text, tmp_path):
 
 def test_a_dry_run_of_the_command_that_a_probe_prints_writes_nothing(source, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    printed = shlex.split(adapt_command(str(source), {"length": LENGTH, "train_length": 48}, True))[1:]
+    printed = shlex.split(adapt_command(str(source), {"length": LENGTH, "train_length": 48}, ["--no-template"]))[1:]
     code, _, err = command(*printed, "--text", text, "--dry-run")
     assert (code, "GB of memory" in err, list(tmp_path.iterdir())) == (0, True, []), err
 

@@ -47,7 +47,7 @@ def test_the_loss_is_the_divergence_from_the_source_plus_the_loss_on_the_answers
     divergence = (wanted.exp() * (wanted - found[lesson.imitated - 1])).sum(-1).mean()
     answers = -found[lesson.recalled - 1, lesson.tokens[lesson.recalled]].sum()
     loss = teaching.Teacher(*predictors).loss(lesson)
-    assert float(loss) == pytest.approx(float(divergence + teaching._RECALL_WEIGHT * answers), rel=1e-3)
+    assert float(loss) == pytest.approx(float(divergence + 0.005 * answers), rel=1e-3)
 
 
 def test_the_curvature_does_not_depend_on_the_answers():

@@ -161,16 +161,35 @@ def commands_after(findings):
         (FORGETS, FORGETS, ["vLLM"], [ADAPT]),
         ([1, 1, 1, 0.1], [1, 1, 1, 0.1], ["vLLM"], [ADAPT]),
         (FORGETS, RECALLS, ["vLLM"], [EXPORT]),
+        (FORGETS, [1, 1, 1, 0.6], ["vLLM"], [EXPORT, ADAPT]),
         (FORGETS, RECALLS, [], [EXPORT, ADAPT]),
         (FORGETS, RECALLS, None, [EXPORT, ADAPT]),
     ],
-    ids=["all is well", "nothing works", "nothing helps", "a server runs it", "none does", "an old folder"],
+    ids=["all is well", "nothing works", "nothing helps", "a server runs it", "poorly", "none does", "an old folder"],
 )
 def test_the_next_command_follows_from_the_choice(stock, yarn, servers, wanted):
     losses = dict.fromkeys(("stock", "truncate", "yarn"), HOLDS)
     findings = findings_of(losses, {"stock": stock, "truncate": FORGETS, "yarn": yarn})
     findings.record.methods["yarn"].servers = servers
     assert commands_after(findings) == wanted
+
+
+@pytest.mark.parametrize(
+    ("trained", "config", "template", "wanted"),
+    [
+        (4096, {}, True, ["lengthgen adapt tiny-llama --length 2048 --out adapted"]),
+        (64, {}, False, ["lengthgen adapt tiny-llama --length 2048 --out adapted --no-template"]),
+        (64, {"sliding_window": 2047}, True, []),
+    ],
+    ids=["within the claimed length", "without the template", "past every window"],
+)
+def test_adapt_is_offered_wherever_it_would_run(trained, config, template, wanted):
+    record = findings_of(dict.fromkeys(("stock", "truncate"), HOLDS), {"stock": FORGETS}).record
+    identity = replace(record.identity, config=config | {"rope_parameters": {"rope_theta": 100.0}})
+    results = [result | {"length": 2048} if result["length"] == 128 else result for result in record.results]
+    record = replace(record, identity=identity, results=results, lengths=[16, 32, 64, 2048], shown=["stock"])
+    record = replace(record, trained=trained, claimed=trained, options=record.options | {"template": template})
+    assert commands_after(ProbeResult(record, STORED)) == wanted
 
 
 @pytest.mark.parametrize("config", [{}, {"rope_parameters": {"rope_theta": 100.0}}])

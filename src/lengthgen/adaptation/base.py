@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from lengthgen.pretrained.methods import NtkExtension, YarnExtension
+from lengthgen.pretrained.model_info import global_rope
 
 _AMPLE_FACTOR = 4.0
 
@@ -24,14 +25,24 @@ class LargerBase(NtkExtension):
         assert raised is not None
         if stock["rope_type"] == "dynamic":
             return {key: value for key, value in raised.items() if key not in ("factor", "type")}
-        entry = stock | {"rope_theta": raised["rope_theta"]}
-        if stock["rope_type"] == "longrope":
-            entry |= self._one_table(stock)
-        return entry
+        return stock | {"rope_theta": raised["rope_theta"]}
 
-    def _one_table(self, stock: dict[str, Any]) -> dict[str, Any]:
-        """Engines choose between LongRoPE's two tables by different rules. They all derive this gain."""
+
+class OneTableBase(LargerBase):
+    """Also gives LongRoPE its long table at every length, since engines choose between its two by different rules."""
+
+    def leaves_alone(self, tokens: int) -> bool:
+        return False
+
+    def rope_parameters(self, stock: dict[str, Any], channels: int) -> dict[str, Any] | None:
+        entry = super().rope_parameters(stock, channels)
+        assert entry is not None
         original = stock["original_max_position_embeddings"]
-        factor = self.length / original
-        gain = math.sqrt(1 + math.log(factor) / math.log(original))
-        return {"short_factor": stock["long_factor"], "factor": factor, "attention_factor": gain}
+        factor = max(self.length, self.trained, original) / original
+        gain = math.sqrt(1 + math.log(factor) / math.log(original))  # which all engines derive
+        return entry | {"short_factor": stock["long_factor"], "factor": factor, "attention_factor": gain}
+
+
+def larger_base(text_config: Any, trained: int, length: int) -> LargerBase:
+    kind = OneTableBase if global_rope(text_config).get("rope_type") == "longrope" else LargerBase
+    return kind(kind.Config(), trained, length)

@@ -67,7 +67,7 @@ class AdaptationJob:
         notices = []
         if self.exam.repeats_text:
             notices.append("the held-out text is shorter than the long test, so it repeats there")
-        if self.subject.length <= self.subject.trained:
+        if not self.subject.changes:
             notices.append(f"the config claims {self.subject.trained:,} tokens already, so it stays as it is")
         return notices
 

@@ -117,12 +117,13 @@ def _title(result: Adaptation) -> str:
 def card(result: Adaptation, loader: str) -> str:
     """The model card, in Markdown. `loader` is the class of transformers that loads the folder."""
     made = (
-        "`lengthgen adapt` trained this model's attention on short inputs that stand in for long ones, and changed the "
-        f"RoPE settings in its config. Its architecture is its source's. [The report]({REPORT.as_posix()}) has more."
+        "`lengthgen adapt` trained this model's attention on short inputs that stand in for long ones. Its "
+        f"architecture is its source's, and its RoPE settings are below. [The report]({REPORT.as_posix()}) has more."
     )
+    notices = [f"Note: {_plain(notice)}." for notice in result.record.notices]
     code = f"```python\n{loading_code('path/to/this/folder', loader, False)}\n```"
     tables = map(_markdown, (scores_table(result), _settings_table(result)))
-    return "\n\n".join([f"# {_plain(_title(result))}", f"**{result.verdict}**", made, code, *tables])
+    return "\n\n".join([f"# {_plain(_title(result))}", f"**{result.verdict}**", made, *notices, code, *tables])
 
 
 def _markdown(table: Table) -> str:

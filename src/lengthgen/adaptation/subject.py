@@ -3,15 +3,17 @@
 import hashlib
 from typing import Any
 
-from lengthgen.adaptation.base import LargerBase
+from lengthgen.adaptation.base import larger_base
 from lengthgen.adaptation.options import AdaptOptions
 from lengthgen.adaptation.student import usual_rank
 from lengthgen.adaptation.texts import split_texts
 from lengthgen.errors import InputError
 from lengthgen.pretrained.extension import config_changes
+from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.methods import EXTENSIONS
-from lengthgen.pretrained.model_info import UnsupportedError, causal_model, own_window
+from lengthgen.pretrained.model_info import UnsupportedError, causal_model
 from lengthgen.pretrained.self_check import SelfCheck
+from lengthgen.probe.adaptable import length_refusal
 from lengthgen.probe.forecaster import require_room
 from lengthgen.probe.loading import (
     bos_tokens,
@@ -38,6 +40,8 @@ class Subject:
         self.device = device
         self.trust_code = trust_code
         self.length = options.length
+        # As it was saved, since the precision of training differs between devices.
+        self._fingerprint = fingerprint_of(causal_model(load_pretrained(name, "cpu", "auto", trust_code)[0]))
         model, tokenizer, self.dtype = load_faithful(name, device, trust_code)
         if self.dtype == "fp16":  # its gradients would underflow
             model.float()
@@ -46,12 +50,14 @@ class Subject:
         self.check = SelfCheck(self.model)
         self.trained = trained_length(name, model, options.train_length)
         self.short = min(self.trained, MOST_TOKENS)
-        if self.length <= self.short:
-            raise InputError(f"must be above {self.short:,}, the length that the test calls short", "length")
+        config = self.model.config.get_text_config()
+        refusal = length_refusal(config, self.trained, self.length)
+        if refusal:
+            raise InputError(f"{name} cannot be adapted to {self.length:,} tokens: {refusal}")
         self.stock = EXTENSIONS.choose("stock").build(self.trained, self.trained)
-        self.method = LargerBase(LargerBase.Config(), self.trained, self.length)
+        self.method = larger_base(config, self.trained, self.length)
         try:
-            self.changes = self._changes()
+            self.changes = config_changes(self.method, self.check)
             usual = usual_rank(self.model)
         except UnsupportedError as error:
             raise InputError(f"{name} cannot be adapted: {error}") from error
@@ -66,16 +72,9 @@ class Subject:
         self.texts = split_texts(options.text, options.field, self.writer.tokenizer, self.short, tested)
         require_known_tokens(name, model, [self.texts.training, self.texts.test])
 
-    def _changes(self) -> dict[str, Any]:
-        changes = config_changes(self.method, self.check)
-        window = own_window(self.model.config)
-        if window is not None and window < self.length:
-            raise UnsupportedError(f"every layer sees only the last {window:,} tokens, and nothing older")
-        return changes
-
     def identity(self, batch: int) -> dict[str, Any]:
         """All on which the result depends, wherever the model and the text lie."""
         settled = {"train_length": self.trained, "batch": batch, "lora": self.rank}
         text = hashlib.sha256(self.texts.training.tobytes() + self.texts.test.tobytes()).hexdigest()[:16]
-        inputs = {"model": fingerprint_of(self.model), "text": text, "recipe": _RECIPE}
+        inputs = {"model": self._fingerprint, "text": text, "recipe": _RECIPE}
         return self.options.model_dump(exclude={"field"}) | settled | inputs

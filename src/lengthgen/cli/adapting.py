@@ -74,10 +74,12 @@ def adapt(
     print(result.verdict)
     print(f"Model: {out}\nReport: {out / result.report.relative_to(result.folder)}")
     if result.better:
-        probe = ["lengthgen", "probe", str(out), "--methods", "stock"]
-        if not job.subject.options.template:
+        subject = job.subject
+        lengths = sorted({max(subject.length // part, subject.short) for part in (1, 2, 4)} | {subject.short})
+        probe = ["lengthgen", "probe", str(out), "--methods", "stock", "--lengths", ",".join(map(str, lengths))]
+        if not subject.options.template:
             probe.append("--no-template")
         if trust_code:
             probe.append("--trust-code")
-        print(f"To check it at every length: {shlex.join(probe)}")
+        print(f"To check it with more questions: {shlex.join(probe)}")
     return 0 if result.better else 1

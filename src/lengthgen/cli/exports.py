@@ -103,9 +103,9 @@ def _show_settings(done: "Export", out: Path) -> None:
 def _show_forecast(model: str, done: "Export", device: str, trust_code: bool) -> None:
     from lengthgen.forecasts.exports import forecast_recall
     from lengthgen.pretrained.extension import call_options
-    from lengthgen.pretrained.model_info import has_rope, own_window
+    from lengthgen.pretrained.model_info import has_rope
     from lengthgen.pretrained.snippets import adapt_command
-    from lengthgen.probe.stand_ins import MOST_TOKENS
+    from lengthgen.probe.adaptable import length_refusal
 
     method = done.method
     try:
@@ -119,8 +119,8 @@ def _show_forecast(model: str, done: "Export", device: str, trust_code: bool) ->
         f"the codes in {method.length:,} tokens. The stock model's forecast is {forecast.stock:.0%} at "
         f"{method.trained:,}."
     )
-    window = own_window(done.original) or method.length
-    is_long = method.length > min(method.trained, MOST_TOKENS)
-    if forecast.is_poor and is_long and window >= method.length and has_rope(done.original.get_text_config()):
-        command = adapt_command(model, call_options(method, done.original), trust_code)
+    config = done.original.get_text_config()
+    if forecast.is_poor and has_rope(config) and not length_refusal(config, method.trained, method.length):
+        flags = ["--trust-code"] if trust_code else []
+        command = adapt_command(model, call_options(method, done.original), flags)
         print(f"That is poor. To train a plain checkpoint to recall at this length, run instead:\n  {command}")

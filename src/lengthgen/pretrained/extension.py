@@ -228,7 +228,7 @@ def require_applicable(method: ExtensionMethod, check: SelfCheck) -> None:
 
 def redundancy(method: ExtensionMethod, model: Any) -> str | None:
     """The reason why the method has nothing to do on this model, or None."""
-    window = own_window(model.config)
+    window = own_window(model.config.get_text_config())
     if window is None or method.pattern() is None or method.log_n or not method.leaves_alone(window):
         return None
     return f"every layer of this model already sees only the last {window:,} tokens"

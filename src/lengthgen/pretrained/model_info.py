@@ -88,11 +88,10 @@ def cache_among(values: Iterable[Any]) -> Any:
     return next((value for value in values if isinstance(value, Cache)), None)
 
 
-def own_window(config: Any) -> int | None:
+def own_window(text_config: Any) -> int | None:
     """The size of the model's sliding window, if every layer has one."""
-    config = config.get_text_config()
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    return getattr(config, "sliding_window", None) if set(kinds) == {"sliding_attention"} else None
+    kinds = getattr(text_config, "layer_types", None) or ["sliding_attention"]
+    return getattr(text_config, "sliding_window", None) if set(kinds) == {"sliding_attention"} else None
 
 
 def attention_layers(config: Any) -> int | None:

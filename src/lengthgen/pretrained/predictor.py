@@ -49,7 +49,7 @@ class HFPredictor:
     @property
     def patterns(self) -> list[Pattern]:
         pattern = self.method.pattern() or CAUSAL
-        window = own_window(self.model.config)
+        window = own_window(self.model.config.get_text_config())
         return [pattern if window is None else LocalLayerPattern(pattern, window)] * self.layers
 
     @property

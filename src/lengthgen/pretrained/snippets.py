@@ -71,12 +71,9 @@ def export_command(model: str, method: str, options: dict[str, Any]) -> str:
     return shlex.join(["lengthgen", "export", model, method, *settings, *_length_flags(options), "--out", "extended"])
 
 
-def adapt_command(model: str, options: dict[str, Any], trust_code: bool = False) -> str:
+def adapt_command(model: str, options: dict[str, Any], flags: list[str]) -> str:
     """The command that trains a model for the length in the `options` of `extend`."""
-    words = ["lengthgen", "adapt", model, *_length_flags(options), "--out", "adapted"]
-    if trust_code:
-        words.append("--trust-code")
-    return shlex.join(words)
+    return shlex.join(["lengthgen", "adapt", model, *_length_flags(options), "--out", "adapted", *flags])
 
 
 def _length_flags(options: dict[str, Any]) -> list[str]:

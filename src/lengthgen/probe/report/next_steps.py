@@ -5,6 +5,7 @@ from typing import Any
 
 from lengthgen.pretrained.model_info import has_rope
 from lengthgen.pretrained.snippets import SERVERS, adapt_command, export_command, generation_code
+from lengthgen.probe.adaptable import length_refusal
 from lengthgen.probe.report.results import ProbeResult
 
 
@@ -36,18 +37,19 @@ def commands(probe: ProbeResult) -> str:
     record = probe.record
     chosen = probe.chosen
     steps = []
-    wants_training = probe.nothing_works or (chosen == "stock" and probe.stock_falls_short)
+    wants_training = probe.nothing_works or (chosen == "stock" and probe.falls_short(chosen))
     if chosen is not None and chosen != "stock":
         method = record.methods[chosen]
-        wants_training = not method.servers
+        wants_training = not method.servers or probe.falls_short(chosen)
         if not method.follows_length:
             comment = f"Save the model with {chosen}"
             if method.servers == []:
                 comment += ", for transformers alone"
             steps.append(f"# {comment}:\n{export_command(record.model, chosen, _lengths(probe) | method.settings)}")
-    if wants_training and probe.longest > probe.trained and _has_rope(probe):
+    if wants_training and _is_adaptable(probe):
         comment = f"Train a plain checkpoint for {probe.longest:,} tokens, which servers run"
-        steps.append(f"# {comment}:\n{adapt_command(record.model, _lengths(probe))}")
+        flags = [] if record.options["template"] else ["--no-template"]
+        steps.append(f"# {comment}:\n{adapt_command(record.model, _lengths(probe), flags)}")
     return "\n".join(steps)
 
 
@@ -57,7 +59,8 @@ def _lengths(probe: ProbeResult) -> dict[str, Any]:
     return {"length": probe.longest, "train_length": probe.trained}
 
 
-def _has_rope(probe: ProbeResult) -> bool:
+def _is_adaptable(probe: ProbeResult) -> bool:
     """Old folders do not record the model's config, but only a model with RoPE takes an extension."""
     config = SimpleNamespace(**probe.record.identity.config)
-    return bool(probe.extensions) or has_rope(config)
+    rotates = bool(probe.extensions) or has_rope(config)
+    return rotates and not length_refusal(config, probe.trained, probe.longest)

@@ -104,13 +104,12 @@ class ProbeResult:
         """The recall that the choice rests on, if it was measured at the longest length."""
         return self.recall if self.recall is not None and self.longest in self.recall.lengths else None
 
-    @property
-    def stock_falls_short(self) -> bool:
-        """Whether the stock model's loss gives way within the longest length, or its recall clearly does."""
+    def falls_short(self, method: str) -> bool:
+        """Whether a method's loss gives way within the longest length, or its recall clearly does."""
         recall = self.recall_at_longest
-        if self.stable_length("stock") != self.longest:
+        if self.stable_length(method) != self.longest:
             return True
-        return recall is not None and recall.effective_length("stock").high != self.longest
+        return recall is not None and recall.effective_length(method).high != self.longest
 
     def placed(self, kind: type[T], measure: str, method: str, length: int | None = None) -> list[tuple[Placement, T]]:
         """What a measure found on each input, at one length or at all. `kind` is the class of the measure's values."""

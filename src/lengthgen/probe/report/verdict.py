@@ -230,7 +230,7 @@ def _best_method(probe: ProbeResult, chosen: str) -> str:
 
 def _no_extension(probe: ProbeResult, recall: Recall | None) -> str:
     longest = probe.longest
-    if not probe.stock_falls_short:
+    if not probe.falls_short("stock"):
         if recall is None or recall.effective_length("stock").value == longest:
             return f"No extension needed up to {longest:,} tokens, the longest tested."
         lowest = min(recall.lengths, key=lambda length: recall.score("stock", length))

@@ -1,8 +1,9 @@
 """Trains Pythia-70m for 8,192 tokens in one way, for a given time on one core, and adds a real test to baselines.csv.
 
-Usage: python benchmarks/adapt/baselines.py WAY... --seconds 60 240 [--scales 0.5 1 2] [--seed N]
+Usage: python benchmarks/adapt/baselines.py WAY... --seconds 60 240 [--scales 1 4 16] [--seed N]
 Every way has the base, the trained weights and the optimizer of `adapt`, whose step a scale multiplies. The time to
-whiten is left out for all. `stock`, `yarn` and `rerope` are not trained. A row that the file has is not made again.
+whiten is left out for all. `stock`, `yarn` and `rerope` are not trained. A row that the file has is not made again,
+so empty the file after a change to `adapt`.
 """
 
 import argparse
@@ -94,7 +95,7 @@ def next_token_loss(trainer, tokens, positions, rng, answers=None):
 
 
 def train(trainer, way, seconds, scale, rng):
-    """Return the number of steps. The last may end after the time is up."""
+    """Return the number of steps, and their seconds. The last may end after the time is up."""
     trainer.student.begin(trainer.find_moments(), trainer.subject.options.seed)
     started = time.process_time()
     steps = 0
@@ -106,25 +107,24 @@ def train(trainer, way, seconds, scale, rng):
         reached = (time.process_time() - started) / seconds
         trainer.student.step(scale * min(reached / WARM_UP, 1 - done))
         done = reached
-    return steps
+    return [steps, round(done * seconds)]
 
 
 def run(way, seconds, scale, seed):
-    """Return the steps, and the test's figures on short and long inputs."""
+    """Return the steps, their seconds, and the test's figures on short and long inputs."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
         job = AdaptationJob(MODEL, AdaptOptions(length=LENGTH, contexts=CONTEXTS, seed=seed), out, "cpu", False)
         subject = job.subject
         check = subject.check
-        steps = 0
+        figures = [0, 0]
         if way in UNTRAINED:
             subject.stock = EXTENSIONS.choose(way).build(subject.trained, LENGTH)
         else:
-            steps = train(job.trainer, WAYS[way], seconds, scale, np.random.default_rng(seed))
+            figures = train(job.trainer, WAYS[way], seconds, scale, np.random.default_rng(seed))
             job.save(out)
             check = SelfCheck(load_pretrained(folder, "cpu", "fp32", trust_code=False)[0])
         scores = [job.exam.score("adapted", check, *context) for context in job.exam.contexts()]
-    figures = [steps]
     for length in (subject.short, LENGTH):
         own = [score for score in scores if score.length == length]
         figures.append(f"{np.mean([score.loss for score in own]):.4f}")
@@ -144,7 +144,7 @@ def main(given):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("ways", nargs="+", choices=[*WAYS, *UNTRAINED])
-    parser.add_argument("--seconds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seconds", type=int, nargs="+", required=True, help="0 for an untrained way")
     parser.add_argument("--scales", type=float, nargs="+", default=[1.0])
     parser.add_argument("--seed", type=int, default=0)
     torch.set_num_threads(1)

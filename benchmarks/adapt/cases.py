@@ -48,16 +48,17 @@ def json(rng):
 
 
 def values(rng):
-    """Each key has three values, and each that is given counts."""
+    """Each key has three values on lines that lie apart, and each that is given counts."""
     pairs = _pairs(rng)
     lines = []
     questions = []
     for start in range(0, LINES - 2, 3):
         noun = pairs[start][0]
         numbers = tuple(number for _, number in pairs[start : start + 3])
-        lines.append(f"Tickets for {noun} {', '.join(numbers)}.")
-        questions.append(Question("values", noun, f"List all tickets for {noun}.", f"Tickets for {noun}", numbers, 18))
-    return lines, questions
+        lines += [f"Ticket for {noun} {number}." for number in numbers]
+        request = f"What are all the tickets for {noun}?"
+        questions.append(Question("values", noun, request, f"The three tickets for {noun} are", numbers, 24))
+    return rng.permutation(lines).tolist(), questions
 
 
 def questions(rng):

@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/adapt/recall.py NAME MODEL LENGTH... [--cases keys,code] [--contexts N] [--serve]
 NAME labels the rows. A context that the file has already is not asked again. The facts are spread over the context, or
-in every second one lie in its first 1,024 tokens. With --serve, a Llama is written as GGUF and asked in `llama-server`.
+in every second one lie in its first 900 tokens. With --serve, a Llama is written as GGUF and asked in `llama-server`.
 """
 
 import argparse

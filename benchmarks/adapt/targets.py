@@ -1,7 +1,8 @@
 """Times `lengthgen adapt` with its default settings, probes the result, and adds both to targets.csv.
 
-Usage: python benchmarks/adapt/targets.py MODEL LENGTH --seeds N... --lengths 512,2k,8k --folder FOLDER
-The checkpoints and their probes stay in the folder. Without --seeds, the source is probed.
+Usage: python benchmarks/adapt/targets.py MODEL LENGTH --seeds N... [--lengths 512,2k,8k] --folder FOLDER
+The checkpoints and their probes stay in the folder. Without --seeds, the source is probed. Without --lengths nothing
+is, and only the rows of the command's own test are added, whose metrics start with the model that they are of.
 """
 
 import argparse
@@ -20,7 +21,7 @@ METRICS = ("loss", "keys", "effective_length")
 
 
 def adapted(model, length, seed, out):
-    """Return the rows of the run's cost."""
+    """Return the rows of the run's cost and of its own test."""
     assert not list(out.parent.glob(f"{out.name}*")), "a run that resumes cannot be timed"
     started = time.perf_counter()
     process = subprocess.Popen([*COMMAND, "adapt", model, "--length", length, "--seed", seed, "--out", out])
@@ -30,7 +31,11 @@ def adapted(model, length, seed, out):
     progress = result.record.progress
     cost = {"seconds": seconds, "test_seconds": progress.test_seconds, "peak_mb": usage.ru_maxrss * 1024 / 1e6}
     cost |= {"steps": progress.step, "better": result.better}
-    return [["", name, round(value)] for name, value in cost.items()]
+    return [["", name, round(value)] for name, value in cost.items()] + tested(result)
+
+
+def tested(result):
+    return [[row["length"], f"{row['model']}_{row['metric']}", round(row["value"], 4)] for row in result.rows]
 
 
 def probed(model, lengths, out):
@@ -53,7 +58,8 @@ def main(given):
         out = given.folder / f"{name}-{given.length}-seed{seed}"
         key = [name, given.length, seed]
         record(key, adapted(given.model, given.length, seed, out))
-        record(key, probed(out, given.lengths, given.folder / f"probe-{out.name}"))
+        if given.lengths:
+            record(key, probed(out, given.lengths, given.folder / f"probe-{out.name}"))
 
 
 if __name__ == "__main__":
@@ -61,6 +67,6 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("length")
     parser.add_argument("--seeds", nargs="+", default=[])
-    parser.add_argument("--lengths", required=True)
+    parser.add_argument("--lengths")
     parser.add_argument("--folder", type=Path, required=True)
     main(parser.parse_args())

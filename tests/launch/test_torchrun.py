@@ -29,6 +29,9 @@ ids = "randomized"
 encoding = "learned"
 ids = "coupled"
 train.accumulate = 2
+[methods.muon]
+encoding = "rope"
+train.optimizer = "muon"
 """
 
 
@@ -55,7 +58,7 @@ def test_two_ranks_equal_one_although_their_targets_differ(tmp_path):
     assert command("run", file, *UNEVEN, "--out", tmp_path / "one").code == 0
     out, err = process.communicate(timeout=200)
     assert (process.returncode, out.count("Report:")) == (0, 1), err
-    for name in ("t5-seed0", "parts-seed0"):
+    for name in ("muon-seed0", "t5-seed0", "parts-seed0"):
         one, two = (RunFolder(tmp_path / folder / "runs" / name) for folder in ("one", "two"))
         assert two.config().device == "cpu × 2"
         np.testing.assert_allclose(*([entry.loss for entry in run.log()] for run in (one, two)), rtol=1e-5)

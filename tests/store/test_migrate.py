@@ -148,7 +148,7 @@ ABSENT = ("keep", "clip", "checksum")
 
 def test_every_option_has_a_value_for_the_records_that_lack_it():
     keys = {"tasks": "task", "encodings": "encoding", "scalings": "scaling", "patterns": "pattern", "ids": "ids"}
-    keys["weightings"] = "weighting"
+    keys |= {"weightings": "weighting", "optimizers": "optimizer"}
     configs = {f"{keys[family]}.{kind}": config for family in keys for kind, (_, config) in families()[family].items()}
     sections = {name.rpartition(".")[2]: config for name, (_, config) in families()["sections"].items()}
     configs |= {name: config for name, config in sections.items() if name not in ("tune", "slurm")}

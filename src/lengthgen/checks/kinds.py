@@ -12,7 +12,8 @@ from lengthgen.checks import Faults, reason_for
 from lengthgen.checks.contract import CHECKED_PATTERNS, CHECKS, SHAPE, contract_faults, suited_patterns
 from lengthgen.checks.ids import ID_CHECKS, id_faults, id_warnings
 from lengthgen.checks.model import MODEL_CHECKS, check_decoder, disturb
-from lengthgen.config.registry import Registry, import_named, user_file
+from lengthgen.checks.optimizer import OPTIMIZER_CHECKS, optimizer_faults
+from lengthgen.config.registry import Registry, import_named, public_name, user_file
 from lengthgen.config.spec import StudySizes
 from lengthgen.devices import seeded
 from lengthgen.encodings import ENCODINGS, build_encoding, encoding
@@ -22,9 +23,10 @@ from lengthgen.methods.method import Method
 from lengthgen.model.custom import BLOCKS, MODELS
 from lengthgen.patterns import PATTERNS
 from lengthgen.tasks import TASKS, Task
+from lengthgen.training.optimizers import OPTIMIZERS
 from lengthgen.weightings import WEIGHTINGS
 
-_FAMILIES: list[Registry[Any]] = [WEIGHTINGS, ENCODINGS, PATTERNS, IDS, TASKS, BLOCKS, MODELS]
+_FAMILIES: list[Registry[Any]] = [WEIGHTINGS, ENCODINGS, PATTERNS, IDS, TASKS, BLOCKS, MODELS, OPTIMIZERS]
 """Weightings come before encodings, since every weighting is an encoding too."""
 _SIZES = StudySizes(train_tokens=12, train_id=12, test_id=64)
 """What a pattern's open options follow. The checked inputs are longer."""
@@ -44,7 +46,7 @@ class KindReport:
 def check_kind(table: dict[str, Any], pattern: Any, device: str) -> KindReport:
     """Check the kind that a table names, under one pattern or, for None, under all."""
     family = _family_of(table["kind"])
-    if pattern is not None and family in (PATTERNS, IDS, TASKS):
+    if pattern is not None and family in (PATTERNS, IDS, TASKS, OPTIMIZERS):
         raise InputError("is for an encoding, a weighting, a block or a model", "--pattern")
     with seeded(0):
         if family is PATTERNS:
@@ -55,6 +57,8 @@ def check_kind(table: dict[str, Any], pattern: Any, device: str) -> KindReport:
             return _check_ids(table)
         if family is TASKS:
             return _check_task(table)
+        if family is OPTIMIZERS:
+            return KindReport(OPTIMIZER_CHECKS, optimizer_faults(family.choose(table)), "On a few small weights.")
         if family is BLOCKS:
             return _check_model({"block": table}, pattern, device)
         if family is MODELS:
@@ -72,8 +76,8 @@ def _family_of(kind: str) -> Registry[Any]:
             if isinstance(cls, type) and issubclass(cls, base):
                 return family
         if cls is not None:
-            names = ", ".join(base.__name__ for base in bases)
-            raise InputError(f"{kind} must be a subclass of one of lengthgen's {names}")
+            names = ", ".join(map(public_name, bases))
+            raise InputError(f"{kind} must be a subclass of one of {names}")
     if user_file(kind) or kind.lower().endswith(".py"):
         ENCODINGS.choose(kind)  # its error says what is wrong with the name
     for family in _FAMILIES:

@@ -8,6 +8,7 @@ import numpy as np
 from lengthgen.checks import Faults
 from lengthgen.checks.ids import id_faults, id_warnings
 from lengthgen.checks.model import NOT_FINITE, check_decoder, disturb
+from lengthgen.checks.optimizer import optimizer_faults
 from lengthgen.devices import seeded
 from lengthgen.errors import InputError, OutOfRangeError, under
 from lengthgen.methods.method import Method
@@ -40,6 +41,13 @@ def check_ids(method: Method, task: DataSource) -> list[str]:
         if faults:
             raise InputError(_message(method.ids.kind, faults))
         return id_warnings(scheme, examples[examples.real.sum(1).argmax(keepdims=True)])
+
+
+def check_optimizer(method: Method) -> None:
+    """Refuse an optimizer of the user's that fails a check."""
+    faults = {} if method.optimizer.plugin is None else optimizer_faults(method.optimizer)
+    if faults:
+        raise InputError(_message(method.optimizer.kind, faults), "train.optimizer")
 
 
 def check_untrained(method: Method, task: DataSource) -> str:

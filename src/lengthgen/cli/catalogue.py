@@ -35,6 +35,7 @@ def families() -> dict[str, dict[str, tuple[str, type["Spec"]]]]:
     from lengthgen.pretrained.methods import EXTENSIONS
     from lengthgen.tasks import TASKS
     from lengthgen.training.config import CurriculumConfig, SelectConfig, TrainConfig
+    from lengthgen.training.optimizers import OPTIMIZERS
     from lengthgen.weightings import WEIGHTINGS
 
     registries: dict[str, Any] = {
@@ -44,6 +45,7 @@ def families() -> dict[str, dict[str, tuple[str, type["Spec"]]]]:
         "scalings": SCALINGS,
         "patterns": PATTERNS,
         "weightings": WEIGHTINGS,
+        "optimizers": OPTIMIZERS,
         "extensions": EXTENSIONS,
     }
     found = {
@@ -195,7 +197,7 @@ def _is_standard_output(path: Path) -> bool:
 
 
 def check(kind: str, /, *options: str, pattern: str | None = None, device: str = "cpu") -> int:
-    """Test an encoding, a weighting, a pattern, an ID scheme, a task, a block or a model. A failure exits with 1.
+    """Test an encoding, weighting, pattern, ID scheme, task, block, model or optimizer. A failure exits with 1.
 
     Args:
         kind: FILE.py:CLASS, or a built-in kind.

@@ -13,7 +13,7 @@ OptionTable = dict[str, Any]
 Key = tuple[str, ...]
 MOST_LEVELS = 32
 """How deep keys and lists may be nested."""
-_WITH_KIND = ("task", "ids", "encoding", "pattern", "weighting", "scaling", "model")
+_WITH_KIND = ("task", "ids", "encoding", "pattern", "weighting", "scaling", "model", "optimizer")
 """The keys whose value may be a bare kind, which stands for a table with that `kind`."""
 _MOST_ITEMS = 100_000
 _LARGEST_STEP = 3

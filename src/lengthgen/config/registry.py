@@ -54,11 +54,14 @@ class Registry(Generic[T]):
         options = as_table(value)
         kind = options.pop("kind", None)
         cls, plugin = self._find(kind, folder, files)
-        config = cls.Config.read(options)
+        config = self.read_options(cls, options)
         parts = {}
         if plugin is None and hasattr(cls, "choose_parts"):
             parts = cls.choose_parts(config, lambda part: self.choose(part, folder, files))
         return Choice(kind, cls, config, plugin, parts)
+
+    def read_options(self, cls: Any, options: dict[str, Any]) -> Spec:
+        return cls.Config.read(options)
 
     def fields(self, value: Any, folder: Path = Path(), files: Mapping[str, Path] | None = None) -> set[str]:
         """The names of the options that `choose` would take."""
@@ -99,6 +102,12 @@ def is_ours(definition: Any) -> bool:
     return bool(definition.__module__.startswith(_OWN_PREFIX))
 
 
+def public_name(base: type) -> str:
+    """The name by which a user imports a base class."""
+    package = "lengthgen" if is_ours(base) else base.__module__.rpartition(".")[0]
+    return f"{package}.{base.__name__}"
+
+
 def as_table(value: Any) -> dict[str, Any]:
     """Copy a table, or turn a bare kind into one."""
     if isinstance(value, str):
@@ -130,8 +139,8 @@ def _find_class(plugin: Plugin, name: str, base: type) -> type:
     if name not in names:
         raise InputError(f'{source.name} has no class "{name}". {suggest(name, fitting)}')
     if name not in fitting:
-        raise InputError(f"{name} in {source.name} must be a subclass of lengthgen.{base.__name__}")
+        raise InputError(f"{name} in {source.name} must be a subclass of {public_name(base)}")
     cls = names[name]
-    if not (isinstance(cls.Config, type) and issubclass(cls.Config, Spec)):
+    if is_ours(base) and not (isinstance(cls.Config, type) and issubclass(cls.Config, Spec)):
         raise InputError(f"{name}.Config in {source.name} must be a subclass of lengthgen.Spec")
     return cls

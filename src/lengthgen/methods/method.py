@@ -34,6 +34,7 @@ from lengthgen.store.run_spec import Imports, RunSpec, Table
 from lengthgen.tasks import TASKS, DataSource
 from lengthgen.training.config import TrainConfig
 from lengthgen.training.distributed import DistributedGroup
+from lengthgen.training.optimizers import OPTIMIZERS
 from lengthgen.training.step import Trainer
 
 
@@ -54,6 +55,7 @@ class Method:
     body: Choice[Any] | None
     """The user's block or model, if any."""
     train: TrainConfig
+    optimizer: Choice[Any]
     eval: EvalConfig
     data: Table = field(default_factory=dict)
     start_entry: str = ""
@@ -79,9 +81,12 @@ class Method:
             model, body = read_model(table.get("model", {}), origin, files)
         with under("train"):
             train = TrainConfig.read(table.get("train", {}))
+        with under("train.optimizer"):
+            optimizer = OPTIMIZERS.choose(train.optimizer, origin, files)
+        train = train.model_copy(update={"optimizer": optimizer.dump()})
         with under("eval"):
             tests = EvalConfig.read(table.get("eval", {}))
-        method = cls(task, ids, attention, attention, model, body, train, tests, aids=aids)
+        method = cls(task, ids, attention, attention, model, body, train, optimizer, tests, aids=aids)
         method._refuse_conflicts()
         return method if train.select is None else method.with_validation()
 
@@ -210,7 +215,8 @@ class Method:
         """Build the model with its first weights, and the trainer that steps it."""
         with seeded(init_seed):
             decoder = self.build(task.vocabulary).to(device)
-        return Trainer(decoder, task, self.ids.build(), self.train, init_seed, data_seed, group or DistributedGroup())
+        group = group or DistributedGroup()
+        return Trainer(decoder, task, self.ids.build(), self.train, self.optimizer, init_seed, data_seed, group)
 
     def model_choices(self) -> list[Choice[Any]]:
         """The choices that the trained model is built from."""
@@ -219,7 +225,7 @@ class Method:
 
     def training_plugins(self) -> dict[str, Plugin]:
         """The user's files that training uses, by the names that the study gave them."""
-        return _plugins([self.task, *self.task.parts.values(), self.ids, *self.model_choices()])
+        return _plugins([self.task, *self.task.parts.values(), self.ids, self.optimizer, *self.model_choices()])
 
     def plugins(self) -> dict[str, Plugin]:
         """The user's files that training or the tests use."""

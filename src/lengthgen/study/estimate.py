@@ -127,7 +127,7 @@ def time_step(method: Method, task: DataSource, device: str, stack: int = 1) -> 
         whole = _time(lambda step: float(take([step] * stack)[0]))
     if rows == config.batch_size:
         return whole
-    update = stack * _time(lambda _: trainers[0].optimizer.step())  # it costs the same for any batch
+    update = stack * _time(lambda _: trainers[0].optimizer.step(0.0))  # it costs the same for any batch
     return update + max(whole - update, 0) * config.batch_size / rows
 
 

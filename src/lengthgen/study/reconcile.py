@@ -8,7 +8,7 @@ from functools import reduce
 from operator import or_
 from pathlib import Path
 
-from lengthgen.checks.method import check_ids, users_parts
+from lengthgen.checks.method import check_ids, check_optimizer, users_parts
 from lengthgen.checks.process import PluginChecker, check_key
 from lengthgen.config.sweeps import label
 from lengthgen.config.tune import require_fresh
@@ -147,6 +147,7 @@ class _Planner:
             self._check_forecasts(name, method)
             stack = self._stack_size(self.training_of[name])
             self._check_resources(method, record.parameters, stack)
+            check_optimizer(method)
             warnings = [*record.warnings, *check_ids(method, task), *method_warnings(method, task)]
             method, checked = self._check_plugins(name, method, twin)
             record = replace(record, spec=method.spec, warnings=warnings, checked=checked)

@@ -75,8 +75,7 @@ def save_checkpoint(run: RunFolder, trainer: Trainer, history: TrainingHistory, 
     """
     tensors = {f"model/{name}": value for name, value in trainer.decoder.state_dict().items()}
     tensors |= {f"best/{name}": value for name, value in best.items()}
-    for number, state in trainer.optimizer.state_dict()["state"].items():
-        tensors |= {f"optimizer/{number}/{name}": value for name, value in state.items()}
+    tensors |= {f"optimizer/{name}": value for name, value in trainer.optimizer.state().items()}
     write_tensors(run.checkpoint(history.step), tensors, json.dumps(dump_record(history)))
     earlier = [file for file in run.checkpoints() if file < run.checkpoint(history.step)]
     for file in earlier[1:]:
@@ -109,15 +108,10 @@ def restore_checkpoint(
 
 def _load_state(trainer: Trainer, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Give a trainer the weights and the optimizer's state in a checkpoint, and return the best weights in it."""
-    weights: dict[str, dict[str, Tensor]] = {"model": {}, "best": {}}
-    state: dict[int, dict[str, Tensor]] = {}
+    owned: dict[str, dict[str, Tensor]] = {"model": {}, "best": {}, "optimizer": {}}
     for key, value in tensors.items():
         owner, _, name = key.partition("/")
-        if owner in weights:
-            weights[owner][name] = value
-        else:
-            number, _, name = name.partition("/")
-            state.setdefault(int(number), {})[name] = value
-    trainer.decoder.load_state_dict(weights["model"])
-    trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state})
-    return weights["best"]
+        owned[owner][name] = value
+    trainer.decoder.load_state_dict(owned["model"])
+    trainer.optimizer.restore(owned["optimizer"])
+    return owned["best"]

@@ -63,10 +63,12 @@ class TrainConfig(Spec):
     """The share of examples that are drawn as the hard tests are, at the training lengths."""
     curriculum: Annotated[CurriculumConfig | None, _table_or_key(CurriculumConfig, "start")] = None
     """Start with examples up to this length, and raise it over the first half of the steps. Or a table of options."""
+    optimizer: Any = "adamw"
+    """A kind of optimizer or a class of your own, or a table with `kind` and its options."""
     learning_rate: Positive | None = None
-    """AdamW's peak learning rate. By default 0.32 / model.width, and at most 0.005."""
+    """The peak learning rate. By default 0.32 / model.width, and at most 0.005."""
     betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
-    """AdamW's averaging rates."""
+    """AdamW's averaging rates, also for the weights that Muon leaves to it."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     """Weight decay on the Transformer's matrices; never on norms, biases, the token table or an encoding's weights."""
     clip: Annotated[float, Field(ge=0)] = 1.0

@@ -5,13 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from threading import Lock
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from lengthgen.config.registry import Choice
 from lengthgen.devices import rewinding, seeded
 from lengthgen.ids import IdScheme
 from lengthgen.model import Decoder
@@ -20,6 +21,7 @@ from lengthgen.streams import Stream
 from lengthgen.tasks import Batch, DataSource
 from lengthgen.training.config import TrainConfig
 from lengthgen.training.distributed import DistributedGroup
+from lengthgen.training.optimizers import make_optimizer, weight_groups
 
 Part = TypeVar("Part")
 
@@ -49,12 +51,12 @@ class Trainer:
     task: DataSource
     scheme: IdScheme
     config: TrainConfig
+    optimizer_choice: Choice[Any]
     init_seed: int
     data_seed: int
     group: DistributedGroup
 
     def __post_init__(self) -> None:
-        self.optimizer = _make_optimizer(self.decoder, self.config)
         self.device = self.decoder.head.weight.device
         self.prefers_packing = self.device.type in ("cpu", "mps")
         """Whether skipping padding pays on this device. On CUDA, shapes that depend on the batch force a wait."""
@@ -65,6 +67,10 @@ class Trainer:
         self._shorter_task = lru_cache(maxsize=1)(self.task.up_to)
         has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.autocast = self.config.precision == "bf16" or (self.config.precision == "auto" and has_bf16)
+        dtype = torch.bfloat16 if self.autocast else torch.float32
+        groups = weight_groups(self.decoder, self.config.weight_decay)
+        with seeded(self.init_seed, self.device):  # for a user's optimizer that draws numbers
+            self.optimizer = make_optimizer(self.optimizer_choice, groups, self.config, dtype)
 
     @cached_property
     def loss(self) -> nn.Module:
@@ -110,8 +116,11 @@ class Trainer:
 
     def noise_seed(self, step: int) -> int:
         """The seed of this process's dropout and query noise at one step."""
+        return self._step_seed(step) + self.group.rank
+
+    def _step_seed(self, step: int) -> int:
         entropy = np.random.SeedSequence([self.init_seed, self.data_seed, step])
-        return int(entropy.generate_state(1)[0]) + self.group.rank
+        return int(entropy.generate_state(1)[0])
 
     def step(self, step: int) -> Tensor:
         """Take the step that follows `step` finished ones, and return this process's share of its mean loss."""
@@ -159,9 +168,8 @@ class Trainer:
         if self.config.clip:
             has_foreach = self.device.type in ("cpu", "cuda")
             nn.utils.clip_grad_norm_(self.decoder.parameters(), self.config.clip, foreach=has_foreach)
-        for parameters in self.optimizer.param_groups:
-            parameters["lr"] = self.config.rate_at(step)
-        self.optimizer.step()
+        with seeded(self._step_seed(step) - 1, self.device):  # alike in all processes, and apart from their noise
+            self.optimizer.step(self.config.rate_at(step))
 
 
 def count_targets(batch: Batch) -> int:
@@ -172,16 +180,6 @@ def count_targets(batch: Batch) -> int:
 def real_tokens(batch: Batch) -> Tensor:
     """The batch's mask of real tokens, even if it has no padding."""
     return torch.ones_like(batch.scored) if batch.real is None else batch.real
-
-
-def _make_optimizer(decoder: Decoder, config: TrainConfig) -> torch.optim.AdamW:
-    decayed = [weight for weight in (*decoder.blocks.parameters(), *decoder.head.parameters()) if weight.ndim == 2]
-    others = [weight for weight in decoder.parameters() if not any(weight is other for other in decayed)]
-    return torch.optim.AdamW(
-        [{"params": decayed, "weight_decay": config.weight_decay}, {"params": others, "weight_decay": 0.0}],
-        betas=(config.betas[0], config.betas[1]),
-        fused=not any(weight.is_complex() for weight in decoder.parameters()),
-    )
 
 
 @lru_cache(maxsize=1)

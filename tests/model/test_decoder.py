@@ -63,6 +63,33 @@ def test_the_last_blocks_shortcuts_leave_loss_and_gradients_unchanged(method, ab
     assert (k is v) == absorbs
 
 
+@pytest.mark.parametrize("kv_heads", [1, 2])
+@pytest.mark.parametrize("method", [*VARIED_METHODS, {"encoding": "none", "model": WIDE_HEADS}], ids=str)
+def test_grouped_heads_are_heads_whose_keys_and_values_have_equal_weights(method, kv_heads):
+    model = method.get("model", {}) | {"heads": 4, "kv_heads": None}
+    grouped = trainer_for(**method | {"model": model | {"kv_heads": kv_heads}}, train={"batch_size": 64})
+    plain = trainer_for(**method | {"model": model}).decoder
+    weights = grouped.decoder.state_dict()
+    shared = [name for name in weights if ".key." in name or ".value." in name]
+    for name in shared:
+        weights[name] = weights[name].unflatten(0, (kv_heads, -1)).repeat_interleave(4 // kv_heads, 0).flatten(0, 1)
+    plain.load_state_dict(weights)
+    batch = grouped.batch_at(0)
+    wanted = functional.cross_entropy(plain(batch.tokens, batch.ids)[batch.scored], batch.following[batch.scored])
+    wanted.backward()
+    torch.testing.assert_close(grouped.backward(batch), wanted.detach())
+    for (name, weight), reference in zip(grouped.decoder.named_parameters(), plain.parameters(), strict=True):
+        summed = reference.grad
+        if name in shared:
+            summed = summed.unflatten(0, (kv_heads, 4 // kv_heads, -1)).sum(1).flatten(0, 1)
+        torch.testing.assert_close(weight.grad, summed, atol=2e-5, rtol=1e-4, msg=name)
+
+
+def test_heads_that_form_no_equal_groups_are_refused():
+    with pytest.raises(InputError, match="4 heads cannot form 3 equal groups"):
+        trainer_for(model={"heads": 4, "kv_heads": 3})
+
+
 def test_the_coupling_papers_block_written_out():
     model = {"layers": 1, "norm_at": "both", "scale_scores": False, "embedding_std": 1.0}
     trainer = trainer_for(encoding="learned", ids="coupled", model=model, train={"batch_size": 1})

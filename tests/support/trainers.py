@@ -48,4 +48,5 @@ VARIED_METHODS = [
         "model": {"loops": 2},
     },
     {"encoding": "path", "per_layer": [{"weighting": "entmax"}, {"encoding": "cope"}], "weighting": "stick-breaking"},
+    {"encoding": ["xpos", "t5"], "model": {"heads": 4, "kv_heads": 2, "qk_norm": True, "orthogonal": True}},
 ]

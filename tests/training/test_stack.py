@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import lengthgen as lg
-from lengthgen.cli.terminal import StudyProgress
 from lengthgen.launch.launcher import RunRequest
 from lengthgen.store.run_records import RunStatus
+from lengthgen.study.progress import StudyProgress
 from lengthgen.training import loop as training_loop
 from lengthgen.training.checkpoints import read_tensors
 from lengthgen.training.loop import TrainingLoop

@@ -27,6 +27,9 @@ class Adaptation:
         self.report = folder / REPORT
         self.record = load_record(AdaptationRecord, read_versioned(folder / RECORD), folder / RECORD)
 
+    def __repr__(self) -> str:
+        return f"{self.verdict}\nModel: {self.folder}"
+
     def scores(self, model: Examinee, length: int) -> list[ContextScore]:
         return [each for each in self.record.progress.scores if (each.model, each.length) == (model, length)]
 

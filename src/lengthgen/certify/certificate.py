@@ -40,7 +40,7 @@ _WIDEST_WINDOW = 8
 _TOKENWISE_OPTIONS = {
     *("heads", "width", "head_dim", "feed_forward", "activation", "norm", "norm_at", "scale_scores", "qk_norm"),
     *("bias", "dropout", "embedding_std", "init_gain", "query_gain", "query_noise", "orthogonal"),
-    *("tie_head", "scale_head", "init_std"),
+    *("tie_head", "scale_head", "init_std", "kv_heads"),
 }
 """The `[model]` keys that may have any value. `layers` must be 1, and any other key must have its default."""
 _TORCH_MODULES = {nn.ModuleList, nn.Embedding, nn.LayerNorm, nn.Identity}

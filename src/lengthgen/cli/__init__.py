@@ -29,6 +29,7 @@ _COMMANDS = {
     "report": studies.report,
     "eval": runs.evaluate,
     "solve": runs.solve,
+    "generate": runs.generate,
     "certify": runs.certify,
     "diagnose": runs.diagnose,
     "construct": runs.construct,

@@ -51,7 +51,8 @@ def adapt(
     from lengthgen.adaptation.job import AdaptationJob
     from lengthgen.adaptation.options import AdaptListener, AdaptOptions
     from lengthgen.adaptation.page import scores_table
-    from lengthgen.cli.terminal import ShareProgress, show_table
+    from lengthgen.cli.terminal import show_table
+    from lengthgen.report.kit.progress import ShareProgress
 
     given = {
         "length": length,

@@ -43,9 +43,10 @@ def forecast(
         json: Print one JSON object in place of the tables.
         trust_code: Run the code that comes with the model, or the user's classes that a run names.
     """
-    from lengthgen.cli.terminal import ShareProgress, say, show_table
+    from lengthgen.cli.terminal import say, show_table
     from lengthgen.forecasts import api
     from lengthgen.report.forecasts import tables
+    from lengthgen.report.kit.progress import ShareProgress
 
     with under("--lengths"):
         numbers = None if lengths is None else split_numbers(lengths)

@@ -64,11 +64,12 @@ def probe(
         template: Ask questions through the model's chat template. By default if it has one.
         judge: A model with a longer context, which picks LongPPL's key tokens. By default the model itself.
     """
-    from lengthgen.cli.terminal import ShareProgress, show_table
+    from lengthgen.cli.terminal import show_table
     from lengthgen.devices import find_devices, without_denormals
     from lengthgen.probe.options import ProbeOptions
     from lengthgen.probe.plan import ProbePlan
     from lengthgen.probe.runner import ProbeRunner
+    from lengthgen.report.kit.progress import ShareProgress
     from lengthgen.report.kit.tables import duration
     from lengthgen.store.files import slug
     from lengthgen.store.probe_folder import ProbeFolder

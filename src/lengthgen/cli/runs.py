@@ -16,8 +16,12 @@ from lengthgen.errors import InputError
 from lengthgen.metrics import describe_metric, in_report_order
 
 if TYPE_CHECKING:
+    from lengthgen.evaluation import DecoderPredictor
+    from lengthgen.report.kit.tables import Table
     from lengthgen.runs.measuring import RunMeasurer
+    from lengthgen.runs.stored import StoredRun
     from lengthgen.store.run_folder import RunFolder
+    from lengthgen.store.run_records import LengthScores
 
 _MOST_INPUT = 1 << 27
 _MOST_DIAGNOSED = 1 << 14
@@ -28,8 +32,10 @@ def evaluate(
     run: Run,
     /,
     *,
-    lengths: str,
+    lengths: str | None = None,
     examples: int | None = None,
+    find_break: bool = False,
+    mistakes: Path | None = None,
     method: OnlyMethod = None,
     device: Device = "auto",
     trust_code: Trust = False,
@@ -37,28 +43,58 @@ def evaluate(
     """Score a trained model at more lengths, and add them to its study's report.
 
     Args:
-        lengths: Separated by commas: 100,200 or 4k,1e6.
+        lengths: Separated by commas: 100,200 or 4k,1e6. By default the study's.
         examples: For each length. By default as in the study; any other number stays out of its report.
+        find_break: Stop at the first length that fails, and search below it for the last that passes.
+        mistakes: Write every wrong example of these tests to this CSV file.
     """
     from lengthgen.cli.terminal import show_table
-    from lengthgen.report.choices import how_chosen
-    from lengthgen.report.kit.tables import Table, number
+    from lengthgen.evaluation.exact_match import ExactMatchEvaluator, WrongExample
+    from lengthgen.report.kit.tables import write_csv
+    from lengthgen.store.outputs import Outputs
+    from lengthgen.study import breaks
     from lengthgen.tasks import Size
 
     changes = read_eval(lengths=lengths, examples=examples)
+    if mistakes:
+        mistakes = mistakes.expanduser()
+        Outputs(mistakes.parent).require_free(mistakes)
+    wrong = []
     with _measuring(run, method, device, trust_code, changes, every_method=True) as measurers:
         for measurer in measurers:
-            sizes = [Size(length) for length in measurer.evaluator.lengths]
-            measurer.score(sizes)
-            cells = [measurer.scores.cells[size] for size in sizes]
-            metrics = in_report_order(name for cell in cells for name in cell.metrics)
-            rows = []
-            for cell in cells:
-                values = [number(cell.metrics.get(name), describe_metric(name).bounded) for name in metrics]
-                count = f"out of range: {cell.out_of_range}" if cell.out_of_range else f"{cell.examples[metrics[0]]:,}"
-                rows.append([f"{cell.length:,}", *values, count])
-            note = " ".join(f"Scores are from {how}." for how in how_chosen(measurer.stored.record))
-            show_table(Table(measurer.stored.name, note, ["length", *metrics, "examples"], rows, ()))
+            evaluator = measurer.evaluator
+            if mistakes and not isinstance(evaluator, ExactMatchEvaluator):
+                raise InputError("a language model's tests have no wrong examples", "--mistakes")
+            if find_break:
+                search = breaks.find_break(measurer)
+                cells = search.tried
+                show_table(_scores_table(measurer, cells))
+                print(f"{measurer.stored.name}: {search.verdict(measurer.stored.record.unit)}")
+            else:
+                sizes = [Size(length) for length in evaluator.lengths]
+                measurer.score(sizes)
+                cells = [measurer.scores.cells[size] for size in sizes]
+                show_table(_scores_table(measurer, cells))
+            if mistakes and isinstance(evaluator, ExactMatchEvaluator):
+                for cell in cells:
+                    wrong += [(measurer.stored.name, *each) for each in evaluator.wrong_examples(measurer.model, cell)]
+    if mistakes:
+        write_csv(mistakes, ("method", *WrongExample._fields), wrong)
+        print(f"Wrong examples: {len(wrong):,}, in {mistakes}")
+
+
+def _scores_table(measurer: "RunMeasurer", cells: list["LengthScores"]) -> "Table":
+    from lengthgen.report.choices import how_chosen
+    from lengthgen.report.kit.tables import Table, number
+
+    metrics = in_report_order(name for cell in cells for name in cell.metrics)
+    rows = []
+    for cell in cells:
+        values = [number(cell.metrics.get(name), describe_metric(name).bounded) for name in metrics]
+        count = f"out of range: {cell.out_of_range}" if cell.out_of_range else f"{cell.examples[metrics[0]]:,}"
+        rows.append([f"{cell.length:,}", *values, count])
+    note = " ".join(f"Scores are from {how}." for how in how_chosen(measurer.stored.record))
+    return Table(measurer.stored.name, note, ["length", *metrics, "examples"], rows, ())
 
 
 def solve(
@@ -77,28 +113,17 @@ def solve(
         more: The rest of a problem typed with spaces.
     """
     from lengthgen.cli.terminal import say
-    from lengthgen.data.textfiles import decode
     from lengthgen.store.run_folder import RunFolder
 
     folder = RunFolder.open(run)
-    text = " ".join([problem, *more])
-    if text == "-":
-        data = sys.stdin.buffer.read(_MOST_INPUT + 1)
-        if len(data) > _MOST_INPUT:
-            raise InputError(f"the input is over the limit of {_MOST_INPUT:,} bytes")
-        text = decode(data, "the input")
+    text = _typed(" ".join([problem, *more]))
 
-    from lengthgen.devices import find_devices
     from lengthgen.runs.loading import attempt
-    from lengthgen.runs.stored import StoredRun
 
     def progress(done: int, total: int) -> None:
         print(f"\r\x1b[K{done:,} of {total:,} tokens\r", end="", file=sys.stderr, flush=True)
 
-    stored = StoredRun(folder, method, trust_code)
-    if folder.has_other_weights():
-        say(f"{folder.weights} is not the file that this run's training made.")
-    model = stored.predictor(find_devices(device)[0])
+    stored, model = _loaded(folder, method, device, trust_code)
     answer, remark = attempt(stored, model, text, progress if sys.stderr.isatty() else None)
     if sys.stderr.isatty():
         print("\x1b[K", end="", file=sys.stderr, flush=True)
@@ -107,6 +132,60 @@ def solve(
         say(remark)
         return 1
     return 0
+
+
+def generate(
+    run: Run,
+    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
+    /,
+    *,
+    tokens: int = 200,
+    temperature: float = 1.0,
+    seed: int = 0,
+    method: OneMethod = None,
+    device: Device = "cpu",
+    trust_code: Trust = False,
+) -> None:
+    """Print the text with which a trained language model continues a prompt.
+
+    Args:
+        prompt: The start of the text; - reads standard input.
+        tokens: How many to write. They may go past the training length.
+        temperature: 0 always takes the likeliest token.
+        seed: Draws another text.
+    """
+    from lengthgen.runs import loading
+    from lengthgen.runs.generating import GenerateOptions
+    from lengthgen.store.run_folder import RunFolder
+
+    options = GenerateOptions.read({"tokens": tokens, "temperature": temperature, "seed": seed})
+    folder = RunFolder.open(run)
+    print(loading.generate(*_loaded(folder, method, device, trust_code), _typed(prompt), options))
+
+
+def _typed(text: str) -> str:
+    """An argument, or standard input if it is a hyphen."""
+    from lengthgen.data.textfiles import decode
+
+    if text != "-":
+        return text
+    data = sys.stdin.buffer.read(_MOST_INPUT + 1)
+    if len(data) > _MOST_INPUT:
+        raise InputError(f"the input is over the limit of {_MOST_INPUT:,} bytes")
+    return decode(data, "the input")
+
+
+def _loaded(
+    folder: "RunFolder", method: str | None, device: str, trust_code: bool
+) -> tuple["StoredRun", "DecoderPredictor"]:
+    from lengthgen.cli.terminal import say
+    from lengthgen.devices import find_devices
+    from lengthgen.runs.stored import StoredRun
+
+    stored = StoredRun(folder, method, trust_code)
+    if folder.has_other_weights():
+        say(f"{folder.weights} is not the file that this run's training made.")
+    return stored, stored.predictor(find_devices(device)[0])
 
 
 def certify(run: Run, /, *, method: OneMethod = None, trust_code: Trust = False) -> int:

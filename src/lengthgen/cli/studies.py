@@ -52,7 +52,7 @@ def run(
         slurm: Send the runs to Slurm, as the study's [slurm] section says. The last job writes the report.
         wait: With --slurm, follow the jobs until they end. Ctrl-C leaves them running.
     """
-    from lengthgen.cli.terminal import StudyProgress, say
+    from lengthgen.cli.terminal import say
     from lengthgen.launch import choose_launcher
     from lengthgen.store.files import slug
     from lengthgen.store.folders import StudyFolder
@@ -65,6 +65,7 @@ def run(
     from lengthgen.launch.local import LocalLauncher
     from lengthgen.launch.torchrun import TorchrunLauncher
     from lengthgen.study import estimate
+    from lengthgen.study.progress import StudyProgress
     from lengthgen.study.stages import run_study
     from lengthgen.training.distributed import DistributedGroup
 

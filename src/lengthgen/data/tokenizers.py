@@ -30,6 +30,9 @@ class ByteTokenizer:
     def spell(self, token: int) -> str:
         return chr(token) if token < 128 else f"\\x{token:02x}"
 
+    def decode(self, tokens: list[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
     def save(self, folder: Path) -> None:
         pass
 

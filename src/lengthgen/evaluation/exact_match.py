@@ -3,8 +3,8 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from lengthgen.evaluation.evaluator import EvalConfig, Evaluator, rows_per_batch
 from lengthgen.evaluation.predictor import Attempt, DecoderPredictor, Predictor, Solver, decode_each, read_answer
 from lengthgen.metrics import on_test
 from lengthgen.stats import side_is_clear
-from lengthgen.store.run_records import LengthScores, Mistake
+from lengthgen.store.run_records import LengthScores, Mistake, PlaceCounts
 from lengthgen.streams import Stream
 from lengthgen.tasks import Sequences, Size, Task, join_tokens
 
@@ -21,9 +21,33 @@ _MISTAKES_PER_TEST = 2
 _SHOWN_TOKENS = 40
 _NO_GUESS = -1
 _SHIFT_SAMPLE_TOKENS = 50_000
+_MOST_PLACES = 100
 _GROWTH = 4
 _MOST_EXAMPLES = 3200
 """Where a test stops growing. At a threshold of 95%, it then tells scores that are about a point away."""
+
+
+class WrongExample(NamedTuple):
+    """A test example on which a model is wrong."""
+
+    length: int
+    test: str
+    prompt: str
+    expected: str
+    predicted: str
+    """The model's guess for each token, given the right ones before it."""
+    first_wrong: int
+    """Its place among the scored tokens, from 1."""
+    wrong_tokens: int
+
+
+class _Marked(NamedTuple):
+    """A batch of test examples, with the loss, the guess and whether that is wrong, for each token after BOS."""
+
+    sequences: Sequences
+    loss: np.ndarray
+    guess: np.ndarray
+    wrong: np.ndarray
 
 
 @dataclass
@@ -33,9 +57,8 @@ class _Tally:
     examples: int = 0
     wrong_examples: int = 0
     tokens: int = 0
-    counted_tokens: int = 0
-    """The tokens that count towards token accuracy."""
-    wrong_tokens: int = 0
+    answers: list[np.ndarray] = field(default_factory=list)
+    """For each example, whether each token is wrong that counts towards token accuracy."""
     total_loss: float = 0.0
     longest: int = 0
 
@@ -44,8 +67,7 @@ class _Tally:
         self.examples += 1
         self.wrong_examples += bool(wrong.any())
         self.tokens += len(losses)
-        self.counted_tokens += int(counted.sum())
-        self.wrong_tokens += int(wrong[counted].sum())
+        self.answers.append(wrong[counted])
         self.total_loss += float(losses.sum(dtype=np.float64))
 
     @property
@@ -54,7 +76,17 @@ class _Tally:
 
     @property
     def token_accuracy(self) -> float:
-        return (self.counted_tokens - self.wrong_tokens) / self.counted_tokens
+        return float((~np.concatenate(self.answers)).mean())
+
+    def by_place(self) -> PlaceCounts:
+        longest = max(map(len, self.answers))
+        width = math.ceil(longest / _MOST_PLACES)
+        counts = np.zeros((2, math.ceil(longest / width) * width), int)
+        for answer in self.answers:
+            counts[0, : len(answer)] += 1
+            counts[1, : len(answer)] += answer
+        tokens, wrong = counts.reshape(2, -1, width).sum(2).tolist()
+        return PlaceCounts(width, tokens, wrong)
 
     @property
     def loss(self) -> float:
@@ -114,8 +146,24 @@ class ExactMatchEvaluator(Evaluator):
         if not scores.too_close or not right or self.config.certify:
             return scores
         more = min(_GROWTH * self.config.examples, _MOST_EXAMPLES)
-        larger = type(self)(self.task, self.config.model_copy(update={"examples": more}))
+        larger = self._with_examples(more)
         return larger.score(model, size) if larger.examples_at(size) > self.examples_at(size) else scores
+
+    def _with_examples(self, examples: int) -> Self:
+        return type(self)(self.task, self.config.model_copy(update={"examples": examples}))
+
+    def wrong_examples(self, model: Predictor, scores: LengthScores) -> Iterator[WrongExample]:
+        """Take the tests behind some scores again, and yield every example that the model gets wrong."""
+        if not scores.out_of_range:
+            yield from self._wrong_examples(model, scores.length, scores.examples[self.metric])
+
+    def _wrong_examples(self, model: Predictor, length: int, examples: int) -> Iterator[WrongExample]:
+        tests = [("random", self.task, False), ("hard", self.task, True)]
+        tests += [(name, task, False) for name, task in self.shifted.items()]
+        for name, task, hard in tests:
+            for marked in self._with_examples(examples)._mark(model, task, Size(length), hard):
+                for row in np.flatnonzero(marked.wrong.any(1)).tolist():
+                    yield WrongExample(length, name, *_spelled(task, marked, row))
 
     def examples_at(self, size: Size) -> int:
         tokens = max(task.footprint(size).tokens for task in self.tasks())
@@ -142,6 +190,8 @@ class ExactMatchEvaluator(Evaluator):
         usual = self._grade(model, self.task, size, scores)
         scores.add("exact_match", usual.exact_match, usual.examples)
         scores.add("token_accuracy", usual.token_accuracy, usual.examples)
+        if size.second is None and not self.validates:
+            scores.places = usual.by_place()
         if usual.longest < size.length:
             scores.longest = usual.longest
         if self.validates:
@@ -160,19 +210,22 @@ class ExactMatchEvaluator(Evaluator):
     def _grade(self, model: Predictor, task: Task, size: Size, scores: LengthScores, hard: bool = False) -> _Tally:
         """Grade one test. Note in `scores` any output that is not finite, and a few mistakes on the unshifted task."""
         tally = _Tally()
-        for sequences, id_rng in self._batches(task, size, hard):
+        for sequences, loss, guess, wrong in self._mark(model, task, size, hard):
             tally.longest = max(tally.longest, task._longest_among(sequences, size))
-            loss, guess = model.predict(sequences, id_rng)
-            guess = np.where(np.isnan(loss), _NO_GUESS, guess)  # argmax would take a NaN for token 0, which is EOS
             scores.not_finite |= _NO_GUESS in guess
             scored = sequences.target[:, 1:]
-            wrong = (guess != sequences.tokens[:, 1:]) & scored
             counted = scored if self.config.scoring == 1 else _answer_tokens(sequences)
-            for row, is_wrong in enumerate(wrong.any(1).tolist()):
-                tally.add(wrong[row], counted[row], loss[row, scored[row]])
-                if is_wrong and tally.wrong_examples <= _MISTAKES_PER_TEST and task is self.task:
+            for row, is_wrong in enumerate(wrong):
+                tally.add(is_wrong, counted[row], loss[row, scored[row]])
+                if is_wrong.any() and tally.wrong_examples <= _MISTAKES_PER_TEST and task is self.task:
                     scores.mistakes.append(self._mistake(sequences.tokens[row], scored[row], guess[row], hard))
         return tally
+
+    def _mark(self, model: Predictor, task: Task, size: Size, hard: bool) -> Iterator[_Marked]:
+        for sequences, id_rng in self._batches(task, size, hard):
+            loss, guess = model.predict(sequences, id_rng)
+            guess = np.where(np.isnan(loss), _NO_GUESS, guess)  # argmax would take a NaN for token 0, which is EOS
+            yield _Marked(sequences, loss, guess, (guess != sequences.tokens[:, 1:]) & sequences.target[:, 1:])
 
     def _batches(self, task: Task, size: Size, hard: bool) -> Iterator[tuple[Sequences, np.random.Generator]]:
         """Yield each batch of test examples, with the generator of its random IDs."""
@@ -222,6 +275,20 @@ class ExactMatchEvaluator(Evaluator):
             of=len(places),
             hard=hard,
         )
+
+
+def _spelled(task: Task, marked: _Marked, row: int) -> tuple[str, str, str, int, int]:
+    """The fields of a `WrongExample`, from its prompt on. Where a token is not scored, the model is given it."""
+    sequences = marked.sequences
+    real = sequences.real[row, 1:]
+    tokens = sequences.tokens[row, 1:][real]
+    scored = sequences.target[row, 1:][real]
+    guesses = np.where(scored, marked.guess[row][real], tokens)
+    wrong = marked.wrong[row][real][scored]
+    start = int(scored.argmax())
+    predicted = "NaN" if _NO_GUESS in guesses else join_tokens(task, guesses[start:])
+    prompt = join_tokens(task, tokens[:start])
+    return prompt, join_tokens(task, tokens[start:]), predicted, int(wrong.argmax()) + 1, int(wrong.sum())
 
 
 def _answer_tokens(sequences: Sequences) -> np.ndarray:

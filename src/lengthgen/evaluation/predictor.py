@@ -150,7 +150,7 @@ def decode(predictor: DecoderPredictor, frame: Sequences, progress: Progress | N
     The frame's response gives only the IDs and the cap on the length; the model never sees its scored tokens.
     Tokens that are not scored are given to the model in their places, and are left out of the result.
     """
-    return _decode_alike(predictor.decoder, predictor.batch(frame, np.random.default_rng(0)), progress)[0]
+    return decode_alike(predictor.decoder, predictor.batch(frame, np.random.default_rng(0)), progress)[0]
 
 
 def decode_each(predictor: DecoderPredictor, frames: Sequences, rng: np.random.Generator) -> list[np.ndarray]:
@@ -160,14 +160,24 @@ def decode_each(predictor: DecoderPredictor, frames: Sequences, rng: np.random.G
     shapes = np.stack([frames.target.argmax(1), frames.real.sum(1)], 1)
     for shape in np.unique(shapes, axis=0):
         rows = np.flatnonzero((shapes == shape).all(1)).tolist()
-        decoded = _decode_alike(predictor.decoder, batch.rows(torch.tensor(rows)))
+        decoded = decode_alike(predictor.decoder, batch.rows(torch.tensor(rows)))
         responses.update(zip(rows, decoded, strict=True))
     return [responses[row] for row in range(len(frames))]
 
 
+def _likeliest(logits: Tensor) -> Tensor:
+    return logits.argmax(-1)
+
+
 @torch.inference_mode()
-def _decode_alike(decoder: Decoder, batch: Batch, progress: Progress | None = None) -> list[np.ndarray]:
-    """Decode rows whose responses all start at one place and end at another."""
+def decode_alike(
+    decoder: Decoder,
+    batch: Batch,
+    progress: Progress | None = None,
+    choose: Callable[[Tensor], Tensor] = _likeliest,
+    end: int | None = _EOS,
+) -> list[np.ndarray]:
+    """Decode rows whose responses all start at one place and stop at another, or earlier at the token `end`."""
     start = int(batch.scored[0].int().argmax()) + 1
     width = batch.tokens.shape[1]
     caches = decoder.new_caches(width)
@@ -178,12 +188,12 @@ def _decode_alike(decoder: Decoder, batch: Batch, progress: Progress | None = No
     responses: list[list[int]] = [[] for _ in range(len(batch))]
     for place in range(start, width + 1):
         scored = batch.scored[:, place - 1 : place]
-        tokens = decoder.head(features).argmax(-1, keepdim=True).where(scored, batch.following[:, place - 1 : place])
+        tokens = choose(decoder.head(features))[:, None].where(scored, batch.following[:, place - 1 : place])
         for response, (token,), (is_scored,) in zip(responses, tokens.tolist(), scored.tolist(), strict=True):
             # The last token is the frame's EOS, which belongs to a response even if it is not scored.
-            if (is_scored or place == width) and response[-1:] != [_EOS]:
+            if (is_scored or place == width) and response[-1:] != [end]:
                 response.append(token)
-        if place == width or all(response[-1] == _EOS for response in responses):
+        if place == width or all(response[-1] == end for response in responses):
             break
         ids = batch.ids[:, place : place + 1]
         features = decoder.features(decoder.embed(tokens, ids), ids, None, None, caches)

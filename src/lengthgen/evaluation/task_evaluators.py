@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lengthgen.errors import InputError, OutOfRangeError, shorten, under
 from lengthgen.evaluation.evaluator import EvalConfig, Evaluator
-from lengthgen.evaluation.exact_match import ExactMatchEvaluator
+from lengthgen.evaluation.exact_match import ExactMatchEvaluator, WrongExample
 from lengthgen.evaluation.perplexity import PerplexityEvaluator
 from lengthgen.evaluation.predictor import Attempt, Predictor, Solver, decode, read_answer
 from lengthgen.metrics import METRICS, on_test
@@ -51,6 +51,13 @@ class MixtureEvaluator(ExactMatchEvaluator):
         scores, losses = zip(*results, strict=True)
         return fmean(scores), fmean(losses)
 
+    def wrong_examples(self, model: Predictor, scores: LengthScores) -> Iterator[WrongExample]:
+        if scores.out_of_range:
+            return
+        for name, part in self.parts.items():
+            for each in part._wrong_examples(model, scores.length, scores.examples[on_test(self.metric, name)]):
+                yield each._replace(test=f"{name}: {each.test}")
+
     @staticmethod
     def attempt(solver: Solver, task: Mixture, problem: str) -> Attempt:
         return ExactMatchEvaluator.attempt(solver, *task.route(problem))
@@ -58,7 +65,7 @@ class MixtureEvaluator(ExactMatchEvaluator):
     def _score(self, model: Predictor, size: Size) -> LengthScores:
         by_part = {name: part._score(model, size) for name, part in self.parts.items()}
         judged = [by_part[name] for name in self.task.judged]
-        whole = LengthScores(size.length)
+        whole = LengthScores(size.length, places=judged[0].places if len(judged) == 1 else None)
         for metric in METRICS:
             measured = [part for part in judged if metric in part.metrics]
             if measured:

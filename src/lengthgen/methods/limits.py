@@ -17,7 +17,8 @@ def check_model(method: Method, device: str, parameters: int = 0) -> None:
     """Refuse a model that cannot be trained on the device. Without its `parameters`, only its matrices count."""
     model = method.model
     assert model.head_dim is not None and model.feed_forward is not None
-    parameters = parameters or model.layers * model.width * (4 * model.heads * model.head_dim + 2 * model.feed_forward)
+    attention = 2 * (model.heads + model.key_heads) * model.head_dim
+    parameters = parameters or model.layers * model.width * (attention + 2 * model.feed_forward)
     size = _BYTES_PER_PARAMETER * parameters
     require_memory(size, f"{parameters:,} parameters and their optimizer state", device, "model")
 
@@ -37,7 +38,8 @@ def _batch_bytes(method: Method, tokens: int, processes: int) -> int:
     model = method.model
     train = method.train
     assert model.head_dim is not None and model.feed_forward is not None
-    kept = model.passes * (model.width + 2 * model.heads * model.head_dim) + (model.passes - 1) * 2 * model.feed_forward
+    keys_and_values = 2 * model.key_heads * model.head_dim
+    kept = model.passes * (model.width + keys_and_values) + (model.passes - 1) * 2 * model.feed_forward
     rows = max(train.batch_size // (train.accumulate * processes), 1)
     return 24 * train.batch_size * tokens + 2 * rows * tokens * kept
 
@@ -63,7 +65,7 @@ def check_batches(method: Method, tokens: int, hardware: Hardware) -> None:
 def _cache_bytes_per_token(method: Method) -> int:
     """What one block keeps of a token: its position, and its key and value in fp32."""
     assert method.model.head_dim is not None
-    return 24 + 8 * method.model.heads * method.model.head_dim
+    return 24 + 8 * method.model.key_heads * method.model.head_dim
 
 
 def check_input(method: Method, tokens: int, device: str, key: str = "") -> None:

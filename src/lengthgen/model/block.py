@@ -144,16 +144,19 @@ class TransformerBlock(nn.Module):
         super().__init__()
         assert config.head_dim is not None and config.feed_forward is not None
         self.heads = config.heads
+        self.head_dim = config.head_dim
+        self.is_grouped = config.key_heads < config.heads
         self.activation = _ACTIVATIONS[config.activation]
         width = config.width
         inner = config.heads * config.head_dim
+        shared = config.key_heads * config.head_dim
         query_gain = config.query_gain * (1.0 if config.scale_scores else config.head_dim**-0.5)
         residual_gain = 1.0 if config.init_std is None else (2 * config.layers) ** -0.5
 
         # The order of these modules fixes a seed's first weights, and the layout of a stored optimizer's state.
         self.query = make_linear(config, width, inner, query_gain)
-        self.key = make_linear(config, width, inner)
-        self.value = make_linear(config, width, inner)
+        self.key = make_linear(config, width, shared)
+        self.value = make_linear(config, width, shared)
         self.output = make_linear(config, inner, width, residual_gain)
         self.query_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
         self.key_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
@@ -209,7 +212,7 @@ class TransformerBlock(nn.Module):
 
     def _gains_by_absorbing(self, rows: Packing, asking: Packing, silent: int) -> bool:
         """Whether the keys and values of the `silent` tokens, which ask nothing, cost more than wider heads would."""
-        if self.key.bias is not None or not isinstance(self.key_norm, nn.Identity):
+        if self.is_grouped or self.key.bias is not None or not isinstance(self.key_norm, nn.Identity):
             return False
         inner, width = self.key.weight.shape
         pairs = rows.batch * asking.columns * rows.columns
@@ -232,7 +235,7 @@ class TransformerBlock(nn.Module):
         return torch.cat(values, 1)
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (self.heads, -1))
+        return x.unflatten(1, (-1, self.head_dim))
 
 
 class CausalConvolution(nn.Module):

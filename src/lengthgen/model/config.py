@@ -7,7 +7,10 @@ from pydantic import BeforeValidator, Field
 from lengthgen.config.spec import Count, Positive, Spec
 from lengthgen.errors import InputError
 
-BLOCK_KEYS = {"feed_forward", "activation", "norm_at", "qk_norm", "convolution", "dropout", "query_noise", "query_gain"}
+BLOCK_KEYS = {
+    *("kv_heads", "feed_forward", "activation", "norm_at", "qk_norm"),
+    *("convolution", "dropout", "query_noise", "query_gain"),
+}
 """The keys that only the built-in block reads."""
 _MOST_PASSES = 1024
 
@@ -25,6 +28,8 @@ class ModelConfig(Spec):
     """Transformer blocks."""
     heads: Annotated[int, Field(ge=1, le=1024)] = 4
     """Attention heads."""
+    kv_heads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Heads of keys and values, each shared by a group of query heads. By default every head has its own."""
     width: Count = 128
     """Channels of the residual stream."""
     head_dim: Count | None = None
@@ -76,6 +81,10 @@ class ModelConfig(Spec):
         return self.layers * self.loops
 
     @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
     def token_std(self) -> float:
         """`embedding_std`, or else its default for this model."""
         if self.embedding_std is not None:
@@ -102,6 +111,8 @@ class ModelConfig(Spec):
         """A copy with the sizes that were left open filled in."""
         if self.head_dim is None and self.width % self.heads:
             raise InputError(f"{self.width} is not a multiple of {self.heads} heads; or set head_dim", "width")
+        if self.heads % self.key_heads:
+            raise InputError(f"{self.heads} heads cannot form {self.kv_heads} equal groups", "kv_heads")
         if self.convolution == 1:
             raise InputError("one token has nothing to be mixed with; write true for the usual 4", "convolution")
         if not self.scale_head and not self.tie_head:

@@ -94,7 +94,7 @@ class Decoder(nn.Module):
         _make_orthogonal([self.tokens.weight, *tables])
         for block in self.blocks:
             if isinstance(block, TransformerBlock):
-                for head in block.key.weight.detach().chunk(self.config.heads):
+                for head in block.key.weight.detach().chunk(self.config.key_heads):
                     _make_orthogonal([head])
 
     def bounding_patterns(self) -> list[Pattern] | None:

@@ -49,6 +49,7 @@ def _sections(methods: list[MethodResult], baseline: str | None) -> Iterator[Sec
         [comparisons.mean_differences(methods, baseline)],
     )
     others: list[Table | RenderedFigure] = [*score_figures.length_grids(methods), *score_figures.by_position(methods)]
+    others += score_figures.by_place(methods)
     for name in in_report_order(name for method in methods for name in method.measured):
         if name != headline:
             if describe_metric(name).plotted:

@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from statistics import fmean
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from lengthgen.report.kit.plots import MOST_PANELS, Curve, RenderedFigure, Serie
 from lengthgen.report.results import MethodResult
 from lengthgen.report.score_tables import grids_of, lengths_of
 
-_MOST_SWEEP_LINES = 6
+_MOST_LINES = 6
 _MOST_SWEEP_TICKS = 6
 
 
@@ -69,6 +71,48 @@ def by_position(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
         yield plots.finish(figure, "loss_by_position", "Loss by position in the longest test, in logarithmic bins.")
 
 
+def by_place(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
+    """Plot the share of right tokens by their place in the answer, for each method that gets any wrong."""
+    curves = {method.name: _place_curves(method) for method in methods}
+    curves = {name: own for name, own in curves.items() if any(set(curve.y) != {1} for curve in own.values())}
+    if not curves:
+        return
+    lengths = _spread(sorted({length for own in curves.values() for length in own}))
+    figure, grid = plots.panels(list(curves)[:MOST_PANELS], sharex=True, sharey=True)
+    looks = plots.thin_looks(len(lengths))
+    for axes, own in zip(grid, curves.values(), strict=False):
+        for length, look in zip(lengths, looks, strict=True):
+            if length in own:
+                shares = np.array(own[length].y, float)
+                look["marker"] = "." if len(shares) == 1 else ""  # one point makes no line
+                axes.plot(own[length].x, shares, **look)
+    grid[0].locator_params("x", integer=True)
+    plots.score_axis(grid[0], bounded=True)
+    plots.legend_above(figure, [f"{length:,} {methods[0].record.unit}" for length in lengths], looks)
+    plots.label(figure, "place in the answer (tokens, as written)", "right tokens")
+    caption = "Right tokens by their place in the answer, over all seeds. Each is predicted from the right ones before."
+    yield plots.finish(figure, "accuracy_by_place", caption)
+
+
+def _place_curves(method: MethodResult) -> dict[int, Curve]:
+    """A curve for each length from the training length up. A test that grew for one run may have other groups."""
+    curves = {}
+    for length in method.lengths:
+        cells = [run.cell(length) for run in method.runs]
+        shares = defaultdict(list)
+        for counts in (cell.places for cell in cells if cell and cell.places):
+            for group, (tokens, wrong) in enumerate(zip(counts.tokens, counts.wrong, strict=True)):
+                shares[group * counts.width + (counts.width + 1) / 2].append(1 - wrong / tokens)
+        if shares and length >= method.train_length:
+            curves[length] = Curve(sorted(shares), [fmean(shares[place]) for place in sorted(shares)])
+    return curves
+
+
+def _spread(lengths: list[int]) -> list[int]:
+    """As many of the lengths as one panel has room for, with the first and the last."""
+    return sorted({lengths[round(place)] for place in np.linspace(0, len(lengths) - 1, _MOST_LINES)})
+
+
 def by_swept_number(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     """Plot the score against each swept key whose values are numbers, with a panel for each setting of the others."""
     for key in dict.fromkeys(key for method in methods for key in method.record.swept):
@@ -88,8 +132,7 @@ def by_swept_number(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
 def _sweep(key: str, panels: dict[str, dict[float, MethodResult]]) -> RenderedFigure:
     """Plot one swept key. `panels` has, by title, the method for each value."""
     methods = [method for by_value in panels.values() for method in by_value.values()]
-    tested = lengths_of(methods)
-    lengths = sorted({tested[round(place)] for place in np.linspace(0, len(tested) - 1, _MOST_SWEEP_LINES)})
+    lengths = _spread(lengths_of(methods))
     figure, grid = plots.panels(list(panels), size=(2.7, 2.3), sharey=True)
     for axes, by_value in zip(grid, panels.values(), strict=True):
         values = sorted(by_value)

@@ -17,11 +17,13 @@ from lengthgen.errors import InputError
 from lengthgen.evaluation import DecoderPredictor, EvalConfig, Evaluator, evaluator_for
 from lengthgen.evaluation.predictor import Attempt, Progress, Solver
 from lengthgen.methods.limits import check_decoding
+from lengthgen.runs.generating import GenerateOptions, continuation
 from lengthgen.runs.measuring import certify_run
 from lengthgen.runs.stored import StoredRun
 from lengthgen.store.records import dump_briefly
 from lengthgen.store.run_folder import RunFolder
 from lengthgen.tasks import Size, Task
+from lengthgen.tasks.text import Text
 
 
 class TrainedModel(nn.Module):
@@ -60,6 +62,12 @@ class TrainedModel(nn.Module):
         if found.remark:
             warnings.warn(found.remark, stacklevel=2)
         return found.answer
+
+    def generate(self, prompt: str = "", tokens: int = 200, temperature: float = 1.0, seed: int = 0) -> str:
+        """The text with which a language model continues a prompt. A temperature of 0 takes the likeliest tokens."""
+        options = GenerateOptions.read({"tokens": tokens, "temperature": temperature, "seed": seed})
+        with self._testing():
+            return generate(self._stored, self._predictor, str(prompt), options)
 
     def evaluate(self, length: int, examples: int | None = None) -> dict[str, float]:
         """Measure each metric at one length. Nothing is stored."""
@@ -107,13 +115,29 @@ class TrainedModel(nn.Module):
 def attempt(stored: StoredRun, predictor: DecoderPredictor, problem: str, progress: Progress | None = None) -> Attempt:
     """Solve a problem, and compare the model's answer with the right one, if that is known."""
     if not isinstance(stored.task, Task):
-        raise InputError(f"{stored.folder.path} is a language model, which has no problems to solve")
+        raise InputError(f"{stored.folder.path} is a language model, which has no problems to solve. Use `generate`.")
+    with _solving(stored, predictor, f"a problem of {len(problem):,} characters", progress) as solver:
+        return evaluator_for(stored.task).attempt(solver, stored.task, problem)
+
+
+def generate(stored: StoredRun, predictor: DecoderPredictor, prompt: str, options: GenerateOptions) -> str:
+    """Continue a text with a language model."""
+    if not isinstance(stored.task, Text):
+        raise InputError(f"{stored.folder.path} is not a language model, so it continues no text. Use `solve`.")
+    with _solving(stored, predictor, f"a text of {len(prompt):,} characters") as solver:
+        return continuation(solver, stored.task, prompt, options)
+
+
+@contextmanager
+def _solving(
+    stored: StoredRun, predictor: DecoderPredictor, what: str, progress: Progress | None = None
+) -> Iterator[Solver]:
     decoder = predictor.decoder
     unbounded = decoder.config.loops * sum(not pattern.uses("earliest") for pattern in decoder.patterns)
     require_room = partial(check_decoding, stored.method, unbounded=unbounded, device=str(decoder.head.weight.device))
-    # `require_room` has only a lower bound, so a problem that passes it may still not fit.
-    with refusing_without_memory(f"out of memory on a problem of {len(problem):,} characters. Give a shorter one."):
-        return evaluator_for(stored.task).attempt(Solver(predictor, require_room, progress), stored.task, problem)
+    # `require_room` has only a lower bound, so an input that passes it may still not fit.
+    with refusing_without_memory(f"out of memory on {what}. Give a shorter one."):
+        yield Solver(predictor, require_room, progress)
 
 
 def load(run: str | Path, *, method: str | None = None, device: str = "cpu", trust_code: bool = False) -> TrainedModel:

@@ -21,6 +21,15 @@ class Mistake:
 
 
 @dataclass
+class PlaceCounts:
+    """A test's answer tokens by their place in the answer, in groups of `width` places."""
+
+    width: int
+    tokens: list[int]
+    wrong: list[int]
+
+
+@dataclass
 class PositionBin:
     """The mean loss of predictions made after seeing from `first` to `last` tokens."""
 
@@ -138,6 +147,7 @@ class LengthScores:
     """The headline metric of a model that ignores context."""
     mistakes: list[Mistake] = field(default_factory=list)
     positions: list[PositionBin] = field(default_factory=list)
+    places: PlaceCounts | None = None
     diagnosis: RunDiagnosis | None = None
     not_finite: bool = False
     """Some of the model's outputs were NaN or infinite. They count as the worst possible."""

@@ -1,6 +1,7 @@
 """Takes a study from its file to its report, one stage after another."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,12 +10,14 @@ from lengthgen.config.options import OptionTable
 from lengthgen.devices import Hardware
 from lengthgen.launch import choose_launcher
 from lengthgen.launch.launcher import Launcher, StudyListener, Work
+from lengthgen.report.kit.progress import in_notebook
 from lengthgen.report.publish import publish_study
 from lengthgen.report.results import StudyResult, read_study_result
 from lengthgen.store.folders import StudyFolder, trial_path
 from lengthgen.store.records import dump_record
 from lengthgen.study.file import Overrides, StudyFile, read_study
 from lengthgen.study.plan import Plan
+from lengthgen.study.progress import StudyProgress
 from lengthgen.study.summary import Results, summarize
 from lengthgen.study.tuning import Tuner
 
@@ -29,6 +32,7 @@ def run(
     device: str = "auto",
     slurm: bool = False,
     wait: bool = False,
+    progress: bool | None = None,
 ) -> Results:
     """Train, evaluate and report. Called again, it resumes and adds only what is missing.
 
@@ -41,13 +45,16 @@ def run(
         device: "auto", "cpu", "cuda", "cuda:N" or "mps".
         slurm: Send the runs to Slurm, as the study's [slurm] section says. The last job writes the report.
         wait: With `slurm`, return only when the jobs have ended.
+        progress: Show progress and notices as the command does. By default only in a notebook.
     """
     file = read_study(study, overrides)
     folder = StudyFolder(Path(out).expanduser())
     chosen = file.select([methods] if isinstance(methods, str) else methods)
     launcher = choose_launcher(file.slurm, jobs=jobs, device=device, slurm=slurm, wait=wait)
-    log = _NoticeLog()
-    outcome = run_study(file, folder, chosen, launcher, log)
+    is_shown = in_notebook() if progress is None else progress
+    with ExitStack() as shown:
+        log = shown.enter_context(_ShownNoticeLog()) if is_shown else _NoticeLog()
+        outcome = run_study(file, folder, chosen, launcher, log)
     return summarize(folder, outcome.result, outcome.failures, outcome.queued, log.notices)
 
 
@@ -57,6 +64,16 @@ class _NoticeLog(StudyListener):
 
     def notice(self, text: str) -> None:
         self.notices.append(text)
+
+
+class _ShownNoticeLog(StudyProgress):
+    def __init__(self) -> None:
+        super().__init__()
+        self.notices: list[str] = []
+
+    def notice(self, text: str) -> None:
+        self.notices.append(text)
+        super().notice(text)
 
 
 @dataclass

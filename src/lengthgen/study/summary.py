@@ -7,13 +7,16 @@ from typing import Any
 
 from lengthgen.launch import status_of
 from lengthgen.methods.defaults import merged_notices
-from lengthgen.report.kit.tables import RESULT_COLUMNS, Row
+from lengthgen.report.choices import with_caveats
+from lengthgen.report.kit.tables import RESULT_COLUMNS, Row, Table
+from lengthgen.report.kit.text import as_text
 from lengthgen.report.publish import FORECAST_COLUMNS, forecast_rows, result_rows
 from lengthgen.report.results import StudyResult, read_study_result
+from lengthgen.report.score_tables import verdicts
 from lengthgen.store.folders import StudyFolder, trial_path
 
 
-@dataclass
+@dataclass(repr=False)
 class Results:
     """What `run` and `read` return."""
 
@@ -34,6 +37,23 @@ class Results:
     """For each tuned method, the value that was chosen for each key."""
     forecasts: list[dict[str, Any]] = field(default_factory=list)
     """With `eval.forecast`: the rows of forecast.csv, in the form of `rows`. None of them was measured."""
+    _verdicts: list[Table] = field(default_factory=list, compare=False)
+
+    def __repr__(self) -> str:
+        return "\n\n".join([*map(as_text, self._verdicts), *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        from lengthgen.report.kit.page import render  # matplotlib is slow to import
+
+        return render("notebook.html", tables=self._verdicts, remarks=self._remarks())
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        if self.failures:
+            remarks.append(f"{len(self.failures):,} runs did not finish; `failures` says why.")
+        if self.queued:
+            remarks.append(f"{len(self.queued):,} runs are still in the queue.")
+        return [*remarks, f"Report: {self.report}"]
 
 
 def read(folder: str | Path) -> Results:
@@ -69,6 +89,7 @@ def summarize(
         notices=notices + result.notes(),
         tuned={method.name: method.record.tuning.values for method in result.methods if method.record.tuning},
         forecasts=list(_rows(result, FORECAST_COLUMNS, forecast_rows(result))),
+        _verdicts=[with_caveats(verdicts(group), group) for group in result.groups()],
     )
 
 

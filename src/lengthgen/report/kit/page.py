@@ -47,8 +47,11 @@ def write_report(
     _replace_figures([part for part in parts if isinstance(part, RenderedFigure)], outputs)
     if tables is not None:
         write_tables([part for part in parts if isinstance(part, Table)], tables)
-    html = _templates().get_template(template).render(version=__version__, sections=shown, **values)
-    outputs.write(page, html.encode())
+    outputs.write(page, render(template, sections=shown, **values).encode())
+
+
+def render(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(version=__version__, **values)
 
 
 def _replace_figures(figures: list[RenderedFigure], outputs: Outputs) -> None:

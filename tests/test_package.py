@@ -36,6 +36,7 @@ def test_the_wheel_is_whole_and_runs_a_recipe_from_a_script_with_no_main_guard(t
     [
         ("sample", ["demo"]),
         ("hf", ["probe", "EleutherAI/pythia-70m", "--text", ROOT / "LICENSE"]),
+        ("datasets", ["run", "demo-text", "task.path=hf:owner/name"]),
         ("slurm", ["run", "certified-copy", "--slurm"]),
         ("tensorboard", ["run", "certified-copy", "train.tensorboard=true"]),
     ],

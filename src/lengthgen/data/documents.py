@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
+from lengthgen.data.hf_datasets import HUB, fetched, is_columnar, read_columns, saved_files
 from lengthgen.data.textfiles import NotTextError, is_utf8, mixed_encoding_error, open_text
 from lengthgen.errors import InputError, require_extra, shorten, suggest
 
@@ -41,6 +42,8 @@ def locate(path: str, origin: Path) -> Path:
         return Path(package.origin).parent / "data" / "speeches"
     if path == PYTHON_SAMPLE:
         return _PYTHON_LIBRARY
+    if path.startswith(HUB):
+        return fetched(path, origin)
     place = origin / Path(path).expanduser()
     if not place.exists() and "\\" in path:  # a study file from Windows
         place = origin / path.replace("\\", "/")
@@ -61,6 +64,10 @@ def list_files(root: Path, skipped: list[str]) -> list[Path]:
             folders.clear()
             continue
         visited.add(here.resolve())
+        if saved_files(here):
+            files += saved_files(here)
+            folders.clear()
+            continue
         hidden = {name for name in folders + names if name.startswith((".", "~$")) or name.lower() in _CLUTTER}
         skipped += [f"{(here / name).relative_to(root)} (hidden)" for name in sorted(hidden)]
         folders[:] = sorted(set(folders) - hidden)
@@ -93,10 +100,14 @@ def read_documents(
     for file in files:
         name = file.name if file == root else file.relative_to(root)
         try:
+            if is_columnar(file):
+                yield from _texts(_rows(file, field, field_option), file, field, field_option)
+                continue
             with open_text(file) as stream:
                 suffix = Path(file.name.lower().removesuffix(".gz")).suffix
                 if _is_json_lines(stream, suffix, field, named_alone=file == root):
-                    yield from ([clean_text(text).strip()] for text in _records(stream, file, field, field_option))
+                    records = json_lines(stream, file, json.JSONDecoder(strict=False))
+                    yield from _texts(records, file, field, field_option)
                 elif suffix != ".json":
                     yield _pieces(stream, file)
                 elif file == root:
@@ -110,6 +121,23 @@ def read_documents(
             if file == root:
                 raise
             skipped.append(f"{name} (not text)")
+        except _NoColumnError:
+            if len(files) == 1:
+                raise
+            skipped.append(f'{name} (no column "{field}")')
+
+
+class _NoColumnError(InputError):
+    """An error for a table that lacks the documents' column."""
+
+
+def _rows(file: Path, field: str, field_option: str) -> Iterator[tuple[int, Any]]:
+    def pick(columns: list[str]) -> list[str]:
+        if field not in columns and MESSAGES not in columns:
+            raise _NoColumnError(f'{file} has no "{field}". Set {field_option}. {suggest(field, columns)}')
+        return [field if field in columns else MESSAGES]
+
+    return enumerate(read_columns(file, pick), 1)
 
 
 def _is_json_lines(stream: IO[str], suffix: str, field: str, named_alone: bool) -> bool:
@@ -159,7 +187,7 @@ def read_messages(messages: list[Any], file: Path, line: int) -> list[tuple[str,
             case {"role": str(role), "content": list(parts)} if all(map(_is_text_part, parts)):
                 turns.append((role.lower(), "".join(part["text"] for part in parts)))
             case _:
-                shown = shorten(json.dumps(message, ensure_ascii=False))
+                shown = shorten(json.dumps(message, ensure_ascii=False, default=repr))
                 raise InputError(f'{file}, line {line}: a message needs a "role" and text as "content", not {shown}')
     return turns
 
@@ -168,8 +196,9 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
-def _records(stream: IO[str], file: Path, field: str, field_option: str) -> Iterator[str]:
-    for number, record in json_lines(stream, file, json.JSONDecoder(strict=False)):
+def _texts(records: Iterable[tuple[int, Any]], file: Path, field: str, field_option: str) -> Iterator[list[str]]:
+    """Yield the document in each numbered record, as one piece."""
+    for number, record in records:
         if isinstance(record, dict):
             is_chat = field not in record or field == MESSAGES
             if is_chat and isinstance(record.get(MESSAGES), list):
@@ -180,7 +209,7 @@ def _records(stream: IO[str], file: Path, field: str, field_option: str) -> Iter
                 hint = suggest(field, record)
                 raise InputError(f'{file}, line {number}, has no "{field}". Set {field_option}. {hint}')
         if isinstance(record, str):
-            yield unify_newlines(record)
+            yield [clean_text(unify_newlines(record)).strip()]
         elif record is not None:
             raise InputError(f"{file}, line {number}: expected text, not {shorten(repr(record))}")
 

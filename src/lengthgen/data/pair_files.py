@@ -1,20 +1,24 @@
-"""Streams the pairs, or any named cells, of JSON Lines, CSV or lines such as 17+76=93. Every cell stays text."""
+"""Streams the pairs, or any named cells, of JSON Lines, CSV, Parquet or lines such as 17+76=93."""
 
 import csv
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from lengthgen.config.spec import MAX_LENGTH
-from lengthgen.data.documents import MESSAGES, clean_text, json_lines, read_messages, unify_newlines
+from lengthgen.data.documents import MESSAGES, clean_text, json_lines, list_files, read_messages, unify_newlines
+from lengthgen.data.hf_datasets import is_columnar, read_columns
 from lengthgen.data.textfiles import NotTextError, is_utf8, open_text
 from lengthgen.errors import InputError, shorten
 
 _DELIMITERS = ",;\t|"
 _ROWS_ABOVE_HEADER = 100
+_LARGEST_EXACT_FLOAT = 2**53
 _WHOLE = re.compile(r"\+?([0-9]{1,12})(?:[.,]0{1,2})?")
 _ROUNDED = re.compile(r"-?[0-9](?:[.,][0-9]+)?E\+[0-9]+")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
@@ -60,6 +64,10 @@ def read_rows(file: Path, names: list[str], notices: list[str], *, listed: str =
     In JSON the field `listed` may be a list, whose items become lines. `hint` follows the error for a missing field.
     """
     try:
+        if file.is_dir() or is_columnar(file):
+            for part in files_of(file):
+                yield from _columnar_rows(part, names, listed)
+            return
         with open_text(file) as stream:
             if not is_utf8(stream):
                 notices.append(f"read {file.name} as {stream.encoding}")
@@ -68,7 +76,8 @@ def read_rows(file: Path, names: list[str], notices: list[str], *, listed: str =
             if re.match(r"\[\s*\{", start):
                 raise InputError(f"{file} is one JSON list. Write one JSON object a line.")
             if re.match(r'\{\s*["}]', start):
-                yield from _json_rows(stream, file, names, listed)
+                decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+                yield from _record_rows(json_lines(stream, file, decoder), file, names, listed)
             elif names == _PAIR and _holds_equations(stream, file):
                 yield from _equation_rows(stream, file)
             else:
@@ -77,6 +86,18 @@ def read_rows(file: Path, names: list[str], notices: list[str], *, listed: str =
         raise InputError(f"{error}. Save a spreadsheet as CSV.") from None
     except _NoFieldError as error:
         raise InputError(f"{error}{hint}") from None
+
+
+def files_of(path: Path) -> list[Path]:
+    """A file of rows, or the parts of a dataset in a folder."""
+    if not path.is_dir():
+        return [path]
+    if (path / "dataset_dict.json").is_file():
+        raise InputError(f"{path} holds several splits. Name the folder of one, such as {path / 'train'}.")
+    files = list(filter(is_columnar, list_files(path, [])))
+    if not files:
+        raise InputError(f"{path} is a folder, and holds neither Parquet files nor a dataset. Name a file.")
+    return files
 
 
 class _NoFieldError(InputError):
@@ -108,9 +129,20 @@ def _find(name: str, present: list[str], where: str) -> int:
     return places[0]
 
 
-def _json_rows(stream: IO[str], file: Path, names: list[str], listed: str) -> _Rows:
+def _columnar_rows(file: Path, names: list[str], listed: str) -> _Rows:
+    def pick(columns: list[str]) -> list[str]:
+        if MESSAGES not in columns:
+            for name in names:
+                _find(name, columns, str(file))
+        wanted = {MESSAGES, *map(_normal_name, names)}
+        return [column for column in columns if _normal_name(column) in wanted]
+
+    return _record_rows(enumerate(read_columns(file, pick), 1), file, names, listed)
+
+
+def _record_rows(records: Iterable[tuple[int, Any]], file: Path, names: list[str], listed: str) -> _Rows:
     first_system = None
-    for line, record in json_lines(stream, file, json.JSONDecoder(parse_int=str, parse_float=str, strict=False)):
+    for line, record in records:
         if not isinstance(record, dict):
             raise InputError(f"{file}, line {line}: expected a JSON object, not {shorten(repr(record))}")
         is_chat = names[:2] == _PAIR and isinstance(record.get(MESSAGES), list)
@@ -200,7 +232,14 @@ def _as_text(value: Any, file: Path, line: int, key: str) -> str:
         return unify_newlines(value)
     if isinstance(value, bool):
         return json.dumps(value)
-    raise InputError(f'{file}, line {line}: "{key}" must be text or a number, not {shorten(json.dumps(value))}')
+    if isinstance(value, int | Decimal):
+        return str(value)
+    if isinstance(value, float) and math.isfinite(value):
+        if abs(value) >= _LARGEST_EXACT_FLOAT:
+            raise InputError(f'{file}, line {line}: "{key}" is a float that may have been rounded. Save it as text.')
+        return str(value).removesuffix(".0")  # pandas turns whole numbers into floats
+    shown = shorten(json.dumps(value, default=repr))
+    raise InputError(f'{file}, line {line}: "{key}" must be text or a number, not {shown}')
 
 
 def _find_header(stream: IO[str], file: Path, names: list[str]) -> tuple[int, str, list[str]]:

@@ -17,7 +17,7 @@ from pydantic import Field
 from lengthgen.config.spec import Length
 from lengthgen.data.cache import Record, store_once
 from lengthgen.data.documents import clean_text, locate
-from lengthgen.data.pair_files import Fields, Pair, read_pairs
+from lengthgen.data.pair_files import Fields, Pair, files_of, read_pairs
 from lengthgen.data.pair_table import PairTable, Split, has_prompt, write_table
 from lengthgen.errors import InputError, shorten, under
 from lengthgen.ids import InputBounds
@@ -135,7 +135,11 @@ class Pairs(CharacterTask):
         def write(folder: Path) -> Record:
             return write_table(map(read, files), folder) | {"notices": notices}
 
-        sources = ["pairs", [(str(file), stamp(file)) for file in files.values()], fields]
+        stamps = []
+        for key, path in files.items():
+            with under(key):
+                stamps += [(str(file), stamp(file)) for file in files_of(path)]
+        sources = ["pairs", stamps, fields]
         return store_once(cache, sources, write, repairs)
 
     @cached_property

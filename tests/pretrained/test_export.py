@@ -205,6 +205,7 @@ def test_a_probe_says_what_the_export_that_it_offers_will_be(tmp_path, monkeypat
     model = save_model(tmp_path / "model", family, **options)
     (tmp_path / "text.txt").write_text(random_document(0))
     monkeypatch.setattr(ProbeResult, "_choose", lambda _: method)  # on a random model, the choice would be chance
+    monkeypatch.setattr(ProbeResult, "falls_short", lambda *_: False)  # and so would this
     monkeypatch.chdir(tmp_path)
     asked = ["--lengths", LENGTH, "--quick", "--measure", "loss", "--methods", method]
     out = run_probe(model, tmp_path / "text.txt", tmp_path / "probe", *asked).out

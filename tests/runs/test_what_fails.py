@@ -55,7 +55,7 @@ def test_the_search_finds_the_first_length_that_fails_and_adds_none_to_the_repor
     wrong_from(place, monkeypatch)
     run = trained(tmp_path, COPY)
     before = csv_rows(tmp_path / "out")
-    code, out, err = command("eval", run, "--find-break")
+    code, out, err = command("eval", run, "--find-break", "--lengths", "[30,250]")
     assert (code, words in out) == (0, True), out + err
     assert csv_rows(tmp_path / "out") == before
 
@@ -79,7 +79,7 @@ def test_the_search_skips_the_lengths_that_a_file_of_pairs_lacks(tmp_path, monke
     words = ["".join(rng.choice(list("abcdefgh"), size)) for size in (4, 7, 11, 16, 20) for _ in range(60)]
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps({"prompt": w, "answer": w}) + "\n" for w in words))
     run = trained(tmp_path, COPY.replace('"copy"', '"pairs"\npath = "pairs.jsonl"'), "eval.lengths=[4,20]")
-    out = command("eval", run, "--find-break").out
+    out = command("eval", run, "--find-break", "--lengths", 20).out
     assert ("passes at 11 " in out, "fails at 16." in out) == (True, True), out
 
 
@@ -91,8 +91,8 @@ def test_a_language_model_breaks_where_its_perplexity_rises_and_has_no_wrong_exa
     monkeypatch.setattr(DecoderPredictor, "predict", predict)
     write_books(tmp_path)
     run = trained(tmp_path, COPY.replace('"copy"', '"text"\npath = "books"'), "eval.lengths=[4,64]")
-    assert "It passes at 37 tokens, and fails at 38." in command("eval", run, "--find-break").out
-    assert "no wrong examples" in command("eval", run, "--mistakes", tmp_path / "wrong.csv").err
+    assert "It passes at 37 tokens, and fails at 38." in command("eval", run, "--find-break", "--lengths", 64).out
+    assert "no wrong examples" in command("eval", run, "--lengths", 4, "--mistakes", tmp_path / "wrong.csv").err
 
 
 def test_the_file_has_each_wrong_example_in_full(tmp_path, monkeypatch):
@@ -115,7 +115,7 @@ def test_the_file_has_each_wrong_example_in_full(tmp_path, monkeypatch):
 )
 def test_the_file_has_as_many_examples_as_the_scores_count_wrong(task, tmp_path):
     run = trained(tmp_path, COPY.replace('"copy"', task), "eval.lengths=[4,8]", "eval.threshold=0.3", "train.steps=40")
-    assert command("eval", run, "--mistakes", tmp_path / "wrong.csv").code == 0
+    assert command("eval", run, "--lengths", "4,8", "--mistakes", tmp_path / "wrong.csv").code == 0
     scores = [row for row in csv_rows(tmp_path / "out") if row["metric"].startswith("exact_match")]
     wanted = Counter()
     for row in scores:
@@ -128,7 +128,7 @@ def test_the_file_has_as_many_examples_as_the_scores_count_wrong(task, tmp_path)
 def test_a_file_of_the_users_is_not_replaced(tmp_path):
     run = trained(tmp_path, COPY, "eval.lengths=[4]")
     (tmp_path / "mine.csv").write_text("mine")
-    assert command("eval", run, "--mistakes", tmp_path / "mine.csv").code == 2
+    assert command("eval", run, "--lengths", 4, "--mistakes", tmp_path / "mine.csv").code == 2
     assert (tmp_path / "mine.csv").read_text() == "mine"
 
 

@@ -32,7 +32,7 @@ def evaluate(
     run: Run,
     /,
     *,
-    lengths: str | None = None,
+    lengths: str,
     examples: int | None = None,
     find_break: bool = False,
     mistakes: Path | None = None,
@@ -43,7 +43,7 @@ def evaluate(
     """Score a trained model at more lengths, and add them to its study's report.
 
     Args:
-        lengths: Separated by commas: 100,200 or 4k,1e6. By default the study's.
+        lengths: Separated by commas: 100,200 or 4k,1e6.
         examples: For each length. By default as in the study; any other number stays out of its report.
         find_break: Stop at the first length that fails, and search below it for the last that passes.
         mistakes: Write every wrong example of these tests to this CSV file.

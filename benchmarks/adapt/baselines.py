@@ -21,6 +21,7 @@ from torch.nn.functional import cross_entropy
 from lengthgen.adaptation.job import AdaptationJob
 from lengthgen.adaptation.lessons import LessonWriter
 from lengthgen.adaptation.options import AdaptOptions
+from lengthgen.adaptation.training import MIXES
 from lengthgen.devices import without_denormals
 from lengthgen.pretrained.loading import load_pretrained
 from lengthgen.pretrained.methods import EXTENSIONS
@@ -30,7 +31,6 @@ SHEET = Path(__file__).with_name("baselines.csv")
 MODEL = "EleutherAI/pythia-70m"
 LENGTH = 8192
 CONTEXTS = 4
-PLAIN_SHARE = 0.2
 WARM_UP = 0.05
 SCORED_SHARE = 4
 """Of a long input's tokens, one in so many is scored, since the output layer is most of this model."""
@@ -38,12 +38,13 @@ UNTRAINED = ("stock", "yarn", "rerope")
 
 
 def stand_ins(trainer, rng):
-    return trainer.teacher.loss(trainer.lessons.write(rng, PLAIN_SHARE))
+    (lesson,) = trainer.lessons.write(rng, MIXES["reaching"])
+    return trainer.teacher.loss(lesson)
 
 
 def gaps_alone(trainer, rng):
     """The same lessons and loss, with no token standing for others."""
-    lesson = trainer.lessons.write(rng, PLAIN_SHARE)
+    (lesson,) = trainer.lessons.write(rng, MIXES["reaching"])
     layout = lesson.layout._replace(stands_for=np.minimum(lesson.layout.stands_for, 1))
     return trainer.teacher.loss(lesson._replace(layout=layout))
 

@@ -3,6 +3,7 @@
 Usage: python benchmarks/adapt/chat.py SOURCE ADAPTED
 The requests in requests.csv are model-written, and none is trained on. Some name a text that a right reply holds.
 Each reply is also scored by its repeated triples of tokens, and by its loss under a larger model of the same family.
+Greedy replies change with the slightest cause. So the source is also asked with a line break after each request.
 """
 
 import csv
@@ -45,8 +46,15 @@ def main(source, adapted):
     requests = list(csv.reader((HERE / "requests.csv").read_text("utf-8").splitlines()))[1:]
     judge, _ = load_pretrained(JUDGE, "cpu", "fp32", trust_code=False)
     before = list(rows_of(source, "source", requests, judge))
+    control = list(rows_of(source, "control", [(f"{request}\n", answer) for request, answer in requests], judge))
     after = list(rows_of(adapted, "adapted", requests, judge))
-    write_csv(HERE / "chat.csv", ("model", "request", *MEASURES, "reply"), before + after)
+    write_csv(HERE / "chat.csv", ("model", "request", *MEASURES, "reply"), before + control + after)
+    compare(before, control)
+    compare(before, after)
+
+
+def compare(before, after):
+    print(after[0][0])
     for column, measure in enumerate(MEASURES, 2):
         pairs = [(old[column], new[column]) for old, new in zip(before, after, strict=True) if old[column] != ""]
         means = torch.tensor(pairs).float().mean(0).tolist()

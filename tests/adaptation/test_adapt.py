@@ -308,7 +308,7 @@ def test_a_long_system_prompt_leaves_room_for_every_chat(text, tmp_path):
     folder = save_model(tmp_path / "source", "llama", template=template, max_position_embeddings=2048, eos_token_id=257)
     job = AdaptationJob(str(folder), AdaptOptions(length=4096, text=str(text)), tmp_path / "out", "cpu", False)
     chats = job.trainer._chats()
-    assert (len(chats), sum(bool(chat.text) for chat in chats)) == (48, 24)
+    assert (len(chats), sum(bool(chat.text) for chat in chats)) == (176, 24)
 
 
 def test_the_folder_names_none_of_the_users_files(source, text, tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lengthgen.adaptation.chats import Chat
-from lengthgen.adaptation.lessons import LessonWriter
+from lengthgen.adaptation.lessons import LessonMix, LessonWriter
 from lengthgen.adaptation.records import draw_records
 from lengthgen.adaptation.texts import split_texts
 from lengthgen.probe.loading import prompt_writer
@@ -23,7 +23,8 @@ def lessons(size, length, template=None, text_size=400, count=150, trained=None)
     lessons = LessonWriter(
         writer, writer.without_template([]), text, WORDS, chats, size, trained or min(4 * size, length), length
     )
-    return [lessons.write(np.random.default_rng(seed), 0.25) for seed in range(count)]
+    mix = LessonMix(chats=0.15, plain=0.25)
+    return [lesson for seed in range(count) for lesson in lessons.write(np.random.default_rng(seed), mix)]
 
 
 @pytest.mark.parametrize("template", [None, CHAT])

@@ -12,6 +12,8 @@ from lengthgen.store.adaptation_records import TrainingForecast
     ("source_recall", "step", "short_change", "loss_change", "recall", "stage"),
     [
         (0.8, 10, 0.0, 0.0, 0.94, "reaching"),
+        (0.8, 74, 0.0, 0.0, 0.5, "reaching"),
+        (0.8, 75, 0.0, 0.0, 0.5, "settling"),
         (0.8, 10, 0.0, 0.16, 1.0, "reaching"),
         (0.8, 10, 0.0, 0.06, 0.96, "settling"),
         (0.8, 10, 0.03, 0.0, 0.96, "settling"),

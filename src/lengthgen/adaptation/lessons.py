@@ -17,8 +17,8 @@ from lengthgen.probe.quizzes.quiz import PromptWriter
 from lengthgen.standins.layout import Kept, Layout, Sampling, lay_out
 
 MOST_TOKENS = 512
-_CHATS = 0.15
-"""The share of an instruct model's lessons."""
+_CHATS_AT_ONCE = 3
+"""Together they are about as long as one other lesson."""
 _LONGEST = 0.8
 """The share of stand-ins that are for the target length. The others' lengths are even on a log scale."""
 _RECENT = 0.14
@@ -45,6 +45,15 @@ class Lesson(NamedTuple):
     @property
     def scored(self) -> np.ndarray:
         return np.concatenate([self.imitated, self.recalled])
+
+
+class LessonMix(NamedTuple):
+    """How often a step reads each kind of lesson."""
+
+    chats: float
+    """The share of an instruct model's steps."""
+    plain: float
+    """The share of the others that read text alone, within the trained length. Half of those have gaps."""
 
 
 class _Part(NamedTuple):
@@ -76,16 +85,16 @@ class LessonWriter:
     trained: int
     length: int
 
-    def write(self, rng: Generator, plain: float) -> Lesson:
-        """`plain` is the share of lessons that are text alone, within the trained length. Half of those have gaps."""
+    def write(self, rng: Generator, mix: LessonMix) -> list[Lesson]:
+        """Draw one lesson, or a few short chats."""
+        if self.chats and rng.random() < mix.chats:
+            return [self._chat(self.chats[pick], rng) for pick in rng.integers(len(self.chats), size=_CHATS_AT_ONCE)]
         kind = rng.random()
-        if kind < plain / 2:
-            return self._sampled_text(rng)
-        if kind < plain:
-            return self.plain_text(rng)
-        if kind < plain + _CHATS and self.chats:
-            return self._chat(self.chats[rng.integers(len(self.chats))], rng)
-        return self.recall(rng)
+        if kind < mix.plain / 2:
+            return [self._sampled_text(rng)]
+        if kind < mix.plain:
+            return [self.plain_text(rng)]
+        return [self.recall(rng)]
 
     def plain_text(self, rng: Generator) -> Lesson:
         first = self._first(self.plain)

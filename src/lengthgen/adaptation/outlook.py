@@ -16,6 +16,8 @@ _ENOUGH_RECALL = 0.95
 """Training raises the recall on short inputs to about 100%, and the effective length is measured against that."""
 _REACHED = 0.15
 """The loss change, in nats, within which a model that recalls has reached the length."""
+_MOST_REACHING = 0.75
+"""The share of the steps after which any model settles, or it would keep all that it has lost on short inputs."""
 _DONE_LOSS_CHANGE = 0.05
 _DONE_SHORT_CHANGE = 0.02
 
@@ -55,11 +57,10 @@ class TrainingOutlook:
         """What training should do next. A model that has no forecast reaches for the first half of its steps."""
         if forecast.loss_change is None:
             return "reaching" if forecast.step < self._subject.options.steps / 2 else "settling"
-        if forecast.recall is not None:
-            usual = float(np.mean(self._baseline.found))
-            if usual >= LEAST_SHORT_SCORE and forecast.recall < _ENOUGH_RECALL:
-                return "reaching"
-        if forecast.loss_change > _REACHED:
-            return "reaching"
+        has_reached = forecast.loss_change <= _REACHED
+        if forecast.recall is not None and np.mean(self._baseline.found) >= LEAST_SHORT_SCORE:
+            has_reached = has_reached and forecast.recall >= _ENOUGH_RECALL
+        if not has_reached:
+            return "reaching" if forecast.step < _MOST_REACHING * self._subject.options.steps else "settling"
         is_close = forecast.loss_change <= _DONE_LOSS_CHANGE and forecast.short_change <= _DONE_SHORT_CHANGE
         return "done" if is_close else "settling"

@@ -27,7 +27,7 @@ from lengthgen.probe.precision import load_faithful
 from lengthgen.probe.stand_ins import MOST_TOKENS
 from lengthgen.store.probe_folder import EDITION
 
-_RECIPE = 5
+_RECIPE = 6
 """Rises with each change to the lessons, the loss or the optimizer, so that two recipes never train one model."""
 
 

@@ -8,7 +8,7 @@ from itertools import chain
 from numpy.random import Generator
 
 from lengthgen.adaptation.chats import Chat, hold_chats
-from lengthgen.adaptation.lessons import MOST_TOKENS, LessonWriter
+from lengthgen.adaptation.lessons import MOST_TOKENS, LessonMix, LessonWriter
 from lengthgen.adaptation.options import AdaptListener
 from lengthgen.adaptation.outlook import TrainingOutlook
 from lengthgen.adaptation.records import words_of
@@ -27,8 +27,8 @@ FORECASTS = 8
 CURVATURE_LESSONS = 24
 _WARM_UP = 10
 _RATES = {"reaching": 1.0, "settling": 0.5}
-_PLAIN_SHARES = {"reaching": 0.2, "settling": 0.45}
-"""A model that has reached the length takes small steps, on more plain text, to win back its loss on short inputs."""
+MIXES = {"reaching": LessonMix(chats=0.15, plain=0.2), "settling": LessonMix(chats=0.35, plain=0.45)}
+"""A model that has reached the length takes small steps, on more plain text and chats, to win back what it has lost."""
 _PLAIN_CHECKS = 3
 _SAVE_SECONDS = 60
 _WORDS_FROM = 200_000
@@ -130,7 +130,8 @@ class AdaptationTrainer:
         with covariances.gathering():
             for number in range(self.group.rank, CURVATURE_LESSONS, self.group.world_size):
                 rng = self._draws(_CURVATURE, number)
-                self.teacher.curvature_loss(self.lessons.write(rng, _PLAIN_SHARES["reaching"]), rng).backward()
+                first, *_ = self.lessons.write(rng, MIXES["reaching"])
+                self.teacher.curvature_loss(first, rng).backward()
         self.group.add_up(list(chain(*covariances.moments.values())))
         return {name: covariances.moments[layer] for name, layer in layers.items()}
 
@@ -144,7 +145,9 @@ class AdaptationTrainer:
 
     def _step(self, step: int, stage: TrainingStage) -> None:
         for number in range(self.group.rank, self.batch, self.group.world_size):
-            self.teacher.loss(self.lessons.write(self._draws(_STEPS, step, number), _PLAIN_SHARES[stage])).backward()
+            lessons = self.lessons.write(self._draws(_STEPS, step, number), MIXES[stage])
+            for lesson in lessons:
+                (self.teacher.loss(lesson) / len(lessons)).backward()
         self.group.add_up(self.student.take_gradients())
         self.student.step(_RATES[stage] * min((step + 1) / _WARM_UP, 1 - step / self.subject.options.steps))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 import numpy as np
+from matplotlib.ticker import PercentFormatter
 
 from lengthgen.metrics import METRICS, describe_metric
 from lengthgen.report.kit import plots
@@ -78,7 +79,7 @@ def by_place(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
     if not curves:
         return
     lengths = _spread(sorted({length for own in curves.values() for length in own}))
-    figure, grid = plots.panels(list(curves)[:MOST_PANELS], sharex=True, sharey=True)
+    figure, grid = plots.panels(list(curves)[:MOST_PANELS])
     looks = plots.thin_looks(len(lengths))
     for axes, own in zip(grid, curves.values(), strict=False):
         for length, look in zip(lengths, looks, strict=True):
@@ -86,8 +87,15 @@ def by_place(methods: list[MethodResult]) -> Iterator[RenderedFigure]:
                 shares = np.array(own[length].y, float)
                 look["marker"] = "." if len(shares) == 1 else ""  # one point makes no line
                 axes.plot(own[length].x, shares, **look)
-    grid[0].locator_params("x", integer=True)
-    plots.score_axis(grid[0], bounded=True)
+        ends = [curve.x[-1] for curve in own.values()]
+        if max(ends) > 6 * min(ends):
+            axes.set_xscale("log")
+            plots.plain_log(axes.xaxis, max(ends))
+        else:
+            axes.locator_params("x", integer=True)
+        lowest = min(axes.dataLim.ymin, 0.95)
+        axes.set_ylim(lowest - 0.04 * (1 - lowest), 1 + 0.04 * (1 - lowest))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
     plots.legend_above(figure, [f"{length:,} {methods[0].record.unit}" for length in lengths], looks)
     plots.label(figure, "place in the answer (tokens, as written)", "right tokens")
     caption = "Right tokens by their place in the answer, over all seeds. Each is predicted from the right ones before."

@@ -76,7 +76,8 @@ def adapt(
     print(f"Model: {out}\nReport: {out / result.report.relative_to(result.folder)}")
     if result.better:
         subject = job.subject
-        lengths = sorted({max(subject.length // part, subject.short) for part in (1, 2, 4)} | {subject.short})
+        longer = [subject.length // part for part in (4, 2, 1)]
+        lengths = [subject.short, *(length for length in longer if length > subject.short)]
         probe = ["lengthgen", "probe", str(out), "--methods", "stock", "--lengths", ",".join(map(str, lengths))]
         if not subject.options.template:
             probe.append("--no-template")

@@ -160,7 +160,8 @@ def generate(
 
     options = GenerateOptions.read({"tokens": tokens, "temperature": temperature, "seed": seed})
     folder = RunFolder.open(run)
-    print(loading.generate(*_loaded(folder, method, device, trust_code), _typed(prompt), options))
+    stored, model = _loaded(folder, method, device, trust_code)
+    print(loading.generate(stored, model, _typed(prompt), options))
 
 
 def _typed(text: str) -> str:

@@ -64,8 +64,9 @@ def list_files(root: Path, skipped: list[str]) -> list[Path]:
             folders.clear()
             continue
         visited.add(here.resolve())
-        if saved_files(here):
-            files += saved_files(here)
+        dataset = saved_files(here)
+        if dataset:
+            files += dataset
             folders.clear()
             continue
         hidden = {name for name in folders + names if name.startswith((".", "~$")) or name.lower() in _CLUTTER}

@@ -160,8 +160,9 @@ class ExactMatchEvaluator(Evaluator):
     def _wrong_examples(self, model: Predictor, length: int, examples: int) -> Iterator[WrongExample]:
         tests = [("random", self.task, False), ("hard", self.task, True)]
         tests += [(name, task, False) for name, task in self.shifted.items()]
+        evaluator = self._with_examples(examples)
         for name, task, hard in tests:
-            for marked in self._with_examples(examples)._mark(model, task, Size(length), hard):
+            for marked in evaluator._mark(model, task, Size(length), hard):
                 for row in np.flatnonzero(marked.wrong.any(1)).tolist():
                     yield WrongExample(length, name, *_spelled(task, marked, row))
 
@@ -215,9 +216,10 @@ class ExactMatchEvaluator(Evaluator):
             scores.not_finite |= _NO_GUESS in guess
             scored = sequences.target[:, 1:]
             counted = scored if self.config.scoring == 1 else _answer_tokens(sequences)
-            for row, is_wrong in enumerate(wrong):
-                tally.add(is_wrong, counted[row], loss[row, scored[row]])
-                if is_wrong.any() and tally.wrong_examples <= _MISTAKES_PER_TEST and task is self.task:
+            has_mistake = np.asarray(wrong.any(1))
+            for row in range(len(wrong)):
+                tally.add(wrong[row], counted[row], loss[row, scored[row]])
+                if has_mistake[row] and tally.wrong_examples <= _MISTAKES_PER_TEST and task is self.task:
                     scores.mistakes.append(self._mistake(sequences.tokens[row], scored[row], guess[row], hard))
         return tally
 

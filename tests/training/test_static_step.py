@@ -104,7 +104,7 @@ def test_on_a_simulated_gpu_every_step_does_the_same_work_and_never_waits(table,
     assert steps[0].work == steps[1].work == steps[2].work
 
 
-@pytest.mark.parametrize("table", [METHODS[n] for n in (0, 1, 6, 8, -1)], ids=name)
+@pytest.mark.parametrize("table", [METHODS[n] for n in (0, 1, 6, len(VARIED_METHODS), -1)], ids=name)
 def test_a_compiled_step_is_one_graph_for_all_batches(table, tmp_path, monkeypatch):
     graphs, compile_with = [], torch.compile
 
